@@ -1,6 +1,7 @@
 //! What only the `orihon` binary needs. It is outside the crate's promise of stability.
 
-pub use crate::memory::{bytes::Bytes, timing::time_pages};
+pub use crate::memory::bytes::Bytes;
+pub use crate::memory::timing::{median, time_pages};
 pub use crate::trials::{
     Arrangement, Call, Case, Form, Mask, Measurement, Rig, Sample, Workload, attention_samples,
     attention_workloads, check_attention, prepare_workloads,

@@ -17,6 +17,7 @@ mod device;
 mod error;
 #[doc(hidden)]
 pub mod internal;
+mod lock;
 pub mod memory;
 mod ops;
 #[cfg(test)]

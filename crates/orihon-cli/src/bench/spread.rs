@@ -1,5 +1,6 @@
 //! The median and the range of a figure that is measured several times.
 
+use orihon::internal::median;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -12,11 +13,9 @@ pub struct Spread {
 
 impl Spread {
     pub fn of(rounds: Vec<f64>) -> Self {
-        let mut sorted = rounds.clone();
-        sorted.sort_by(f64::total_cmp);
-        let last = sorted.len() - 1;
-        let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
-        Self { median, min: sorted[0], max: sorted[last], rounds }
+        let extreme = |pick| rounds.iter().copied().fold(rounds[0], pick);
+        let [min, max] = [f64::min, f64::max].map(extreme);
+        Self { median: median(rounds.clone()), min, max, rounds }
     }
 }
 

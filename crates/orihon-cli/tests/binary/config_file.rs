@@ -98,7 +98,10 @@ fn a_fault_in_the_file_is_named() {
         ("max_tokens = 0", "max_tokens is not valid"),
         ("top_p = 7", "top_p must be"),
         ("temperature = nan", "temperature must be"),
-        ("cache_floor = '8MiB'\ncache_cap = '4MiB'", "cap of 4.0 MiB is below the 8.0 MiB"),
+        (
+            "cache_floor = '8MiB'\ncache_cap = '4MiB'",
+            "cap of 4.0 MiB is below its floor of 8.0 MiB",
+        ),
         ("chat_template = 'gone.jinja'", "gone.jinja"),
         ("aliases = ['m']", "two models are named \"m\""),
         ("aliases = ['']", "may not be empty"),

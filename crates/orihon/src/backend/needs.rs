@@ -46,10 +46,10 @@ impl Needs {
                 format!("the model needs at least {least} of memory, and the limit is {limit}");
             return Err(Error::out_of_memory(cause));
         }
-        if cache_cap < slab.max(cache_floor) {
-            let (cap, least) = (Bytes(cache_cap), Bytes(slab.max(cache_floor)));
-            let cause =
-                format!("the cache's cap of {cap} is below the {least} that it has at least");
+        let floor = slab.max(cache_floor);
+        if cache_cap < floor {
+            let (cap, floor) = (Bytes(cache_cap), Bytes(floor));
+            let cause = format!("the cache's cap of {cap} is below its floor of {floor}");
             return Err(Error::invalid(cause));
         }
         Ok(self.blocks_within(cache_cap.min(memory_limit - fixed)))
@@ -83,7 +83,7 @@ mod tests {
                 "at least 14.0 MiB of memory, and the limit is 11.0 MiB",
             ),
             (most(20 << 20, 11 << 20, usize::MAX), "at least 21.0 MiB"),
-            (most(20 << 20, 0, 3 << 20), "cap of 3.0 MiB is below the 4.0 MiB"),
+            (most(20 << 20, 0, 3 << 20), "cap of 3.0 MiB is below its floor of 4.0 MiB"),
         ];
         for (outcome, cause) in refusals {
             assert!(outcome.clone().unwrap_err().to_string().contains(cause), "{outcome:?}");

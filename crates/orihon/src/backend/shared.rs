@@ -1,8 +1,9 @@
 //! Weights that several stages may share. They have memory while any of those is awake.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
+use crate::lock::lock;
 use crate::memory::Region;
 use crate::ops::Tensor;
 use crate::{Error, Result};
@@ -109,8 +110,4 @@ fn identity(matrices: &Matrices) -> String {
         hasher.update(format!("{offset} {};", tensor.identity()).as_bytes());
     }
     hasher.finalize().to_string()
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

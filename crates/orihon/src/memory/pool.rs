@@ -3,13 +3,14 @@
 #[cfg(feature = "cuda")]
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::ledger::Ledger;
 use super::{Client, Statistics};
-#[cfg(feature = "cuda")]
 use crate::device::cuda::{self, Card, Gpu, GpuSpace};
 use crate::device::{AddressSpace, host};
+#[cfg(feature = "cuda")]
+use crate::lock::lock;
 use crate::{Device, Error, Result};
 
 /// A limit on the memory of one device, shared by any number of [`Client`]s. Clones share it.
@@ -105,7 +106,7 @@ impl Pool {
     }
 
     pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.0.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.ledger)
     }
 }
 

@@ -39,7 +39,8 @@ fn microseconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     work().map(|()| start.elapsed().as_secs_f64() * 1e6)
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+/// There is at least one value.
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

@@ -146,7 +146,7 @@ fn settings_that_cannot_hold_are_refused_by_name() {
     let refusals = [
         (named("llama").threads(1), "those of its engine"),
         (named("llama").cache_floor(1 << 30), "and the limit is 64.0 MiB"),
-        (named("llama").cache_cap(1), "that it has at least"),
+        (named("llama").cache_cap(1), "is below its floor"),
         (named("llama").default_top_p(1.5), "top_p"),
         (Model::builder("no-such-org/no-such-model").offline(true), "orihon pull"),
     ];

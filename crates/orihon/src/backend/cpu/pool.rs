@@ -6,10 +6,11 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::lock::lock;
 use crate::{Error, Result};
 
 /// Long enough to bridge the gap between two steps, short enough that an idle server is idle.
@@ -181,7 +182,7 @@ impl<T> PerThread<T> {
     }
 
     pub fn get(&self, thread: usize) -> MutexGuard<'_, T> {
-        self.0[thread].0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0[thread].0)
     }
 }
 

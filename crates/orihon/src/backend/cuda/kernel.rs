@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::fmt::Write;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{ptr, thread};
 
 use cudarc::driver::sys;
@@ -11,6 +11,7 @@ use cudarc::driver::sys;
 use super::Target;
 use super::compile::Nvrtc;
 use crate::device::cuda::{Address, Gpu, Stream, check, output};
+use crate::lock::lock;
 use crate::ops::attention::{DataType, View};
 use crate::{Error, Result};
 
@@ -181,6 +182,6 @@ impl Kernels {
     }
 
     fn loaded(&self) -> MutexGuard<'_, HashMap<Spec, Arc<Kernel>>> {
-        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.loaded)
     }
 }

@@ -13,6 +13,7 @@ use super::case::Staged;
 use super::{Case, Rig};
 use crate::Result;
 use crate::attention::Plan;
+use crate::memory::timing::median;
 
 const CPU_TIME: Duration = Duration::from_secs(1);
 const LEAST_CPU_RUNS: usize = 5;
@@ -64,9 +65,7 @@ impl Workload {
         let case = &self.case;
         let (mut plan, mut staged) = (case.plan(rig)?, Staged::with_noise(case, rig)?);
         let call = if self.call == Call::RunAgain { Plan::run_again } else { Plan::run };
-        let mut times = self.times(rig, &mut || call(&mut plan, staged.operands()))?;
-        times.sort_by(f64::total_cmp);
-        let seconds = times[(times.len() - 1) / 2].midpoint(times[times.len() / 2]);
+        let seconds = median(self.times(rig, &mut || call(&mut plan, staged.operands()))?);
 
         let halved = case.window == Case::CAUSAL && case.lengths.iter().all(|own| own.0 == own.1);
         let keys = case.lengths.iter().map(|(_, keys)| keys).sum();

@@ -19,11 +19,6 @@ pub struct Query<'a> {
     pub visible: Range<usize>,
 }
 
-/// Whether a score is more than a scaled product.
-pub fn is_needed(variant: &Variant) -> bool {
-    variant.softcap.is_some() || variant.alibi || variant.mask.is_some()
-}
-
 /// Turns the visible dot products into whole scores, as powers of two.
 ///
 /// # Safety

@@ -192,7 +192,7 @@ impl<'a, S: Simd> Kernel<'a, S> {
             return (f32::NEG_INFINITY, 0.0);
         }
         let mut scale = self.variant.scale * LOG2_E;
-        if bend::is_needed(self.variant) {
+        if self.variant.bends() {
             let [_, row, head] = self.locate(task, row);
             let (token, visible) = (row - sequence.row, visible.clone());
             let query = bend::Query { sequence, token, head, start, visible };

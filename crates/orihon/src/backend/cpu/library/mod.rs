@@ -16,13 +16,14 @@ mod tests;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::pool::Pool;
 use super::simd::Simd;
 use super::{partial, pool, rows, simd, span, tile};
 use crate::Result;
 use crate::backend::library::{Library, Plan, Slots};
+use crate::lock::lock;
 use crate::ops::attention::{Part, Place, Variant, View};
 
 /// Enough work to be worth handing to another thread.
@@ -44,7 +45,7 @@ pub fn libraries(threads: usize) -> Vec<Arc<dyn Library>> {
 
 impl<S> CpuLibrary<S> {
     fn with_pool<R>(&self, work: impl FnOnce(&mut Pool) -> R) -> Result<R> {
-        Ok(work(match &mut *self.pool.lock().unwrap_or_else(PoisonError::into_inner) {
+        Ok(work(match &mut *lock(&self.pool) {
             Some(pool) => pool,
             none => none.insert(Pool::new(self.threads)?),
         }))

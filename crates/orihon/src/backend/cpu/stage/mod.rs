@@ -16,9 +16,10 @@ mod weights;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::{partial, pool, rows, simd, span, tile};
-use crate::backend::shared::{Registry, lock};
+use crate::backend::shared::Registry;
 use crate::backend::{Backend, Stage, StageOptions};
 use crate::device::host;
+use crate::lock::lock;
 use crate::ops::quant::Quant;
 use crate::ops::{Element, Program};
 use crate::{Device, Result};

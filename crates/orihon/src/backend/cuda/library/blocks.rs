@@ -1,10 +1,9 @@
 //! Copies blocks on the device, and between it and the host.
 
-use std::sync::PoisonError;
-
 use super::{CudaLibrary, THREADS, starts_aligned};
 use crate::Result;
 use crate::device::cuda::{Address, PinnedBuffer};
+use crate::lock::lock;
 use crate::ops::attention::{Place, View};
 
 /// As in `blocks.cu`.
@@ -75,7 +74,7 @@ unsafe fn launch(library: &CudaLibrary, caches: &[[View; 2]], blocks: &[[u32; 2]
 unsafe fn cross(library: &CudaLibrary, [from, to]: &[View; 2], blocks: &[[u32; 2]]) -> Result<()> {
     let [_, slots, heads, columns] = from.shape;
     let block_bytes = slots * heads * from.row_bytes();
-    let mut kept = library.staging.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut kept = lock(&library.staging);
     let pinned = match kept.take().filter(|pinned| pinned.bytes().len() >= block_bytes) {
         Some(pinned) => kept.insert(pinned),
         None => kept.insert(PinnedBuffer::new(&library.gpu, block_bytes.max(STAGING_BYTES))?),

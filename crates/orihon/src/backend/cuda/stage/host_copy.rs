@@ -1,15 +1,27 @@
 //! Device memory kept in pinned host memory while its model sleeps.
 
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
 use crate::device::cuda::{Address, Event, Gpu, PinnedBuffer, Stream};
+use crate::lock::lock;
 use crate::memory::{Charge, Client};
 use crate::{ErrorKind, Result};
 
 /// Pinning stalls all other calls to the driver, so it is done in pieces that take little time.
 const PIECE_BYTES: usize = 64 << 20;
+/// A copy is mostly dropped to make room for another, which then has this long to take its pieces.
+const REUSE_TIME: Duration = Duration::from_secs(2);
 
-/// The default holds nothing.
-#[derive(Default)]
-pub struct HostCopy(Vec<Piece>);
+/// Pieces that no copy holds any more. Unpinning them is slow, so a thread of its own does it.
+#[derive(Clone, Default)]
+pub struct Discarded(Arc<Mutex<Vec<PinnedBuffer>>>);
+
+pub struct HostCopy {
+    pieces: Vec<Piece>,
+    discarded: Discarded,
+}
 
 struct Piece {
     /// On the device.
@@ -18,7 +30,50 @@ struct Piece {
     charge: Charge,
 }
 
+impl Discarded {
+    fn add(&self, pieces: Vec<Piece>) {
+        if pieces.is_empty() {
+            return;
+        }
+        lock(&self.0).extend(pieces.into_iter().map(|piece| piece.pinned));
+        let list = Arc::downgrade(&self.0);
+        let unpin = move || {
+            thread::sleep(REUSE_TIME);
+            while list.upgrade().is_some_and(|list| Self(list).pop().is_some()) {}
+        };
+        if thread::Builder::new().name("orihon-unpin".into()).spawn(unpin).is_err() {
+            lock(&self.0).clear();
+        }
+    }
+
+    fn pop(&self) -> Option<PinnedBuffer> {
+        lock(&self.0).pop()
+    }
+
+    /// Pieces are not charged while they are here, so as much is unpinned as is pinned anew.
+    fn take_or_pin(&self, gpu: &Gpu, bytes: usize) -> Result<PinnedBuffer> {
+        let mut unpinned = 0;
+        while let Some(pinned) = (unpinned < bytes).then(|| self.pop()).flatten() {
+            if pinned.bytes().len() == bytes {
+                return Ok(pinned);
+            }
+            unpinned += pinned.bytes().len();
+        }
+        PinnedBuffer::new(gpu, bytes)
+    }
+}
+
+impl Drop for HostCopy {
+    fn drop(&mut self) {
+        self.discarded.add(std::mem::take(&mut self.pieces));
+    }
+}
+
 impl HostCopy {
+    pub fn empty(discarded: &Discarded) -> Self {
+        Self { pieces: Vec::new(), discarded: discarded.clone() }
+    }
+
     /// Copies `ranges` of addresses and sizes, into its own pieces as far as they fit, unless the
     /// host has no room for them.
     ///
@@ -37,22 +92,23 @@ impl HostCopy {
         };
         let wanted = Vec::from_iter(ranges.iter().flat_map(cut));
         let kept = self
-            .0
+            .pieces
             .iter()
             .zip(&wanted)
             .take_while(|(p, w)| (p.place, p.charge.bytes()) == **w)
             .count();
-        self.0.truncate(kept);
+        self.discarded.add(self.pieces.split_off(kept));
         let mut fill = || {
             // All are charged first, so that nothing is pinned in vain.
             let charges = wanted[kept..].iter().map(|(_, bytes)| client.charge(*bytes));
             let mut charges = charges.collect::<Result<Vec<_>>>()?.into_iter();
             for (index, &(place, bytes)) in wanted.iter().enumerate() {
                 if let Some(charge) = (index >= kept).then(|| charges.next()).flatten() {
-                    self.0.push(Piece { place, pinned: PinnedBuffer::new(gpu, bytes)?, charge });
+                    let pinned = self.discarded.take_or_pin(gpu, bytes)?;
+                    self.pieces.push(Piece { place, pinned, charge });
                 }
                 // SAFETY: the caller's promise, and the piece is kept past the wait below.
-                unsafe { stream.download(place, self.0[index].pinned.bytes_mut()) }?;
+                unsafe { stream.download(place, self.pieces[index].pinned.bytes_mut()) }?;
             }
             Ok(())
         };
@@ -64,7 +120,7 @@ impl HostCopy {
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|piece| piece.charge.bytes()).sum()
+        self.pieces.iter().map(|piece| piece.charge.bytes()).sum()
     }
 
     /// Starts to copy it back. Returns an event for each piece, with the address of its end.
@@ -78,6 +134,6 @@ impl HostCopy {
             unsafe { stream.upload(*place, pinned.bytes()) }?;
             stream.record(&arrived).map(|()| (place + pinned.bytes().len() as u64, arrived))
         };
-        self.0.iter().map(start).collect()
+        self.pieces.iter().map(start).collect()
     }
 }

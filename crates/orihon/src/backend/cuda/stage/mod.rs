@@ -34,6 +34,7 @@ struct Cuda {
     kernels: Arc<Kernels>,
     blas: Arc<blas::Handle>,
     weights: Registry<weights::Standby>,
+    discarded: host_copy::Discarded,
     /// For reading weights.
     threads: usize,
 }
@@ -75,6 +76,7 @@ fn open_in(
         kernels,
         blas,
         weights: Registry::default(),
+        discarded: host_copy::Discarded::default(),
         threads,
     })
 }

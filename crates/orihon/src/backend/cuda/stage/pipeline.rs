@@ -10,7 +10,7 @@ use super::head::{self, Head, Picks};
 use super::kernel::{Kernels, Spec};
 use super::rowwise::{self, Linear, Rowwise};
 use super::upload::{Upload, Uploaded};
-use super::weights::{self, Placement, Weights};
+use super::weights::{self, Weights};
 use crate::backend::cuda::Target;
 use crate::backend::cuda::attention::{Route, Work};
 use crate::device::cuda::{Address, Gpu, Stream};
@@ -80,8 +80,8 @@ impl Pipeline {
         weights: &Weights,
         caches: &[Cache],
     ) -> Result<Self> {
-        let (element, placement) = (weights.element, Placement::new(program));
-        let address = |tensor: &Arc<Tensor>| weights.address(tensor, &placement);
+        let element = weights.element;
+        let address = |tensor: &Arc<Tensor>| weights.address(program, tensor);
         let compile = |op: &Op| match op {
             Op::Linear(op) => {
                 Some(Linear::new(stream, op, address(&op.weights[0])).map(Compiled::Linear))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::buffers::{STEP_ENTRIES, STEP_ROWS};
 use super::cache::{BLOCK_TOKENS, Cache, Shape};
-use super::host_copy::HostCopy;
+use super::host_copy::{Discarded, HostCopy};
 use super::kernel::Kernels;
 use super::pipeline::{self, Pipeline};
 use super::queue::Queue;
@@ -42,7 +42,8 @@ pub struct CudaStage {
     /// The caches' contents, while they have no memory on the device.
     parked: Option<HostCopy>,
     /// What held them last. Pinning and unpinning take far longer than copying.
-    spare: HostCopy,
+    spare: Option<HostCopy>,
+    discarded: Discarded,
     queue: Option<Queue>,
     /// The weights, and the account of the pipeline's buffers.
     claimed: Option<(Weights, Charge)>,
@@ -111,10 +112,15 @@ impl CudaStage {
             element,
             needs,
             parked: None,
-            spare: HostCopy::default(),
+            spare: None,
+            discarded: cuda.discarded.clone(),
             queue: None,
             claimed: None,
         })
+    }
+
+    fn spare_bytes(&self) -> usize {
+        self.spare.as_ref().map_or(0, HostCopy::bytes)
     }
 
     fn cache_bytes(&self) -> usize {
@@ -137,9 +143,9 @@ impl Stage for CudaStage {
         let copied_bytes = self.weights.extra.copy().map_or(0, |copy| copy.bytes());
         Footprint {
             cache_bytes,
-            host_bytes: parked_bytes + copied_bytes + self.spare.bytes(),
+            host_bytes: parked_bytes + copied_bytes + self.spare_bytes(),
             parked_bytes,
-            uncopied_bytes: cache_bytes.saturating_sub(self.spare.bytes())
+            uncopied_bytes: cache_bytes.saturating_sub(self.spare_bytes())
                 + self.needs.weight_bytes
                 - copied_bytes,
             ..Footprint::of(&self.needs, &self.weights, self.claimed.is_some(), types)
@@ -173,7 +179,7 @@ impl Stage for CudaStage {
             // SAFETY: `claim` committed the caches again, and the copy is kept past the wait.
             unsafe { parked.restore(gpu, stream) }.and(stream.synchronise())?;
         }
-        self.spare = self.parked.take().unwrap_or_default();
+        self.spare = self.parked.take();
         // The first step starts the copy, so that its own upload does not queue behind it.
         if !hurried || !weights.keep_copy() {
             weights.fetch(gpu, kernels)?;
@@ -197,14 +203,14 @@ impl Stage for CudaStage {
         // The weights go first, since whoever waits for the memory gains most from them. The cache
         // is dearer to get back, so its room on the host is held meanwhile.
         let cache_room =
-            self.host_client.charge(self.cache_bytes().saturating_sub(self.spare.bytes()));
+            self.host_client.charge(self.cache_bytes().saturating_sub(self.spare_bytes()));
         if let Some((weights, _)) = &mut self.claimed {
-            weights.copy_to_host((&self.gpu, &self.stream), &self.host_client)?;
+            weights.copy_to_host((&self.gpu, &self.stream), &self.host_client, &self.discarded)?;
         }
         drop(cache_room);
         self.give_up();
         let ranges = Vec::from_iter(self.caches.iter().flat_map(|cache| cache.store.committed()));
-        let spare = std::mem::take(&mut self.spare);
+        let spare = self.spare.take().unwrap_or_else(|| HostCopy::empty(&self.discarded));
         if !ranges.is_empty() {
             // SAFETY: the ranges are committed, and only this stream writes them.
             self.parked =
@@ -214,7 +220,7 @@ impl Stage for CudaStage {
     }
 
     fn drop_copy(&mut self, kept: Kept) {
-        self.spare = HostCopy::default();
+        self.spare = None;
         match kept {
             Kept::Weights => self.weights.extra.drop_copy(),
             Kept::Cache => self.parked = None,

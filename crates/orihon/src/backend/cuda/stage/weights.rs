@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use super::data_type;
-use super::host_copy::HostCopy;
+use super::host_copy::{Discarded, HostCopy};
 use super::kernel::{Kernels, Spec};
-use crate::backend::shared::{Hold, Matrices, lock};
+use crate::backend::shared::{Hold, Matrices};
 use crate::device::cuda::{Address, Event, Gpu, PinnedBuffer, Stream};
+use crate::lock::lock;
 use crate::memory::Client;
 use crate::ops::{Element, Op, Program, Source, Tensor};
 use crate::{Error, Result};
@@ -103,9 +104,10 @@ impl Weights {
         Self { fetching: None, kept_copy: None, hold, element, threads, awaited: None, arrived: 0 }
     }
 
-    pub fn address(&self, tensor: &Arc<Tensor>, placement: &Placement) -> Address {
-        let found = placement.offsets.iter().find(|(placed, _)| Arc::ptr_eq(placed, tensor));
-        self.hold.0.start + found.expect("every matrix of the program is placed").1 as u64
+    /// The stage that placed them may have other tensors than `program`, but in the same order.
+    pub fn address(&self, program: &Program, tensor: &Arc<Tensor>) -> Address {
+        let index = program.matrices().position(|matrix| Arc::ptr_eq(matrix, tensor));
+        self.hold.0.start + self.hold.0.matrices[index.expect("it is the program's")].1 as u64
     }
 
     /// Keeps the host's copy until they are fetched. False if there is none.
@@ -160,12 +162,21 @@ impl Weights {
     }
 
     /// Does nothing if there is a copy already, or no room for one.
-    pub fn copy_to_host(&mut self, (gpu, stream): (&Gpu, &Stream), client: &Client) -> Result<()> {
+    pub fn copy_to_host(
+        &mut self,
+        (gpu, stream): (&Gpu, &Stream),
+        client: &Client,
+        discarded: &Discarded,
+    ) -> Result<()> {
         let weights = &self.hold.0;
         if self.awaited.as_ref().is_some_and(Vec::is_empty) && weights.extra.copy().is_none() {
             // SAFETY: the hold keeps them committed, and the stream has waited for them.
             let copy = unsafe {
-                HostCopy::default().refill((gpu, stream), client, &[(weights.start, weights.bytes)])
+                HostCopy::empty(discarded).refill(
+                    (gpu, stream),
+                    client,
+                    &[(weights.start, weights.bytes)],
+                )
             }?;
             *lock(&weights.extra.copy) = copy.map(Arc::new);
         }
