@@ -67,7 +67,7 @@ fn nvrtc_compiles_each_variant_of_attention() {
         Variant { allow_fp8: true, ..heads(Bf16, 128) },
         Variant { allow_fp8: true, page_keys: 16, ..heads(F16, 64) },
         Variant { allow_fp8: true, mask: Some(Bool), ..bent },
-        heads(Bf16, 512),
+        Variant { page_keys: 64, ..heads(Bf16, 512) },
         Variant { cache_type: F16, mask: Some(F32), ..heads(F32, 33) },
         Variant { page_keys: 64, ..latent(Bf16) },
         Variant { query_heads: 128, page_keys: 16, ..latent(F16) },

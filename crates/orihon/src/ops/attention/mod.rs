@@ -126,6 +126,11 @@ impl Variant {
         self.query_heads / self.kv_heads
     }
 
+    /// Whether a score is more than a scaled product.
+    pub fn bends(&self) -> bool {
+        self.softcap.is_some() || self.alibi || self.mask.is_some()
+    }
+
     /// The columns of the tensor of keys.
     pub fn stored_key_size(&self) -> usize {
         self.key_size - if self.latent { self.value_size } else { 0 }

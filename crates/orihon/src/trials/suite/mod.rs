@@ -11,6 +11,7 @@ mod plans;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod wide;
 
 use std::sync::{Mutex, mpsc};
 use std::{iter, thread};
@@ -56,9 +57,8 @@ impl Trials {
 /// threads, since most of a GPU's time goes to compiling their kernels.
 pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
     let mut trials = Trials::default();
-    for add in
-        [plans::add, faults::add, fp8::add, latent::add, merges::add, slots::add, blocks::add]
-    {
+    let of_attention = [plans::add, faults::add, wide::add, fp8::add, latent::add, merges::add];
+    for add in of_attention.into_iter().chain([slots::add, blocks::add]) {
         add(&mut trials);
     }
     for seed in 0..RANDOM_CASES {

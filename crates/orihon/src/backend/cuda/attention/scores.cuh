@@ -37,6 +37,40 @@ struct Scoring {
   }
 };
 
+// The merge of partial results, for four columns of one query.
+struct Merged {
+  float4 sum = {};
+  float origin = NO_SCORE, weight = 0;
+
+  // Adds `count` of them: `sums(i)` is one's four sums, and `totals(i)` its origin and its weight.
+  // It reads BATCH at once, since each read may be slow.
+  template <int BATCH, class Sums, class Totals>
+  DEVICE void add(int count, Sums sums, Totals totals) {
+    for (int first = 0; first < count; first += BATCH) {
+      float4 parts[BATCH];
+      float2 theirs[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        parts[i] = first + i < count ? sums(first + i) : float4{};
+        theirs[i] = first + i < count ? totals(first + i) : float2{NO_SCORE, 0};
+      }
+      float top = origin;
+#pragma unroll
+      for (float2 total : theirs) top = fmaxf(top, total.x);
+      float share = fast_exp2(origin - top);
+      sum = {sum.x * share, sum.y * share, sum.z * share, sum.w * share};
+      weight *= share, origin = top;
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        share = fast_exp2(theirs[i].x - top);
+        sum = {sum.x + parts[i].x * share, sum.y + parts[i].y * share, sum.z + parts[i].z * share,
+               sum.w + parts[i].w * share};
+        weight += theirs[i].y * share;
+      }
+    }
+  }
+};
+
 // Turns one query's products into scores. The token and each key exist in the sequence.
 struct Bend {
   const Scoring& scoring;

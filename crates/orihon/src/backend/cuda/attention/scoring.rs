@@ -38,11 +38,6 @@ impl Scoring {
     }
 }
 
-/// Whether a score is more than a scaled product.
-pub fn bends(variant: &Variant) -> bool {
-    variant.softcap.is_some() || variant.alibi || variant.mask.is_some()
-}
-
 /// Adds the constants that every attention kernel is compiled for.
 pub fn specialise(spec: Spec, variant: &Variant) -> Spec {
     spec.format("QUERY", variant.query_type)

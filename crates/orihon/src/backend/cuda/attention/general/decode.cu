@@ -22,54 +22,12 @@ union Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
-// The merge of partial results, for four columns of one query.
-struct Merged {
-  float4 sum = {};
-  float highest = NO_SCORE, weight = 0;
-
-  // Of `count` that lie `stride` apart. It reads BATCH at once, since each read may be slow.
-  template <int BATCH, class Read>
-  DEVICE Merged& add(const float* partial, int stride, int count, int column, Read read) {
-    for (; count > 0; count -= BATCH, partial += BATCH * stride) {
-      float4 sums[BATCH];
-      float2 totals[BATCH];
-      float top = highest;
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        sums[i] = i < count ? read((const float4*)(partial + i * stride + column)) : float4{};
-        totals[i] = i < count ? read((const float2*)(partial + i * stride + VALUE_DEPTH))
-                              : float2{NO_SCORE, 0};
-      }
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) top = fmaxf(top, totals[i].x);
-      float share = fast_exp2(highest - top);
-      sum = {sum.x * share, sum.y * share, sum.z * share, sum.w * share};
-      weight *= share, highest = top;
-#pragma unroll
-      for (int i = 0; i < BATCH; i++) {
-        share = fast_exp2(totals[i].x - top);
-        sum = {sum.x + sums[i].x * share, sum.y + sums[i].y * share, sum.z + sums[i].z * share,
-               sum.w + sums[i].w * share};
-        weight += totals[i].y * share;
-      }
-    }
-    return *this;
-  }
-
-  DEVICE void emit(const Work<QUERIES>& work, int query, int column) const {
-    float factor = work.conclude(query, highest, weight, column == 0);
-    char* row = work.row(work.a.output, query);
-    work.emit(row, column, sum.x * factor, sum.y * factor);
-    work.emit(row, column + 2, sum.z * factor, sum.w * factor);
-  }
-};
-
-struct FromShared {
-  template <class T> DEVICE T operator()(const T* at) const { return *at; }
-};
-struct FromOtherBlocks {
-  template <class T> DEVICE T operator()(const T* at) const { return __ldcg(at); }
-};
+DEVICE void emit(const Work<QUERIES>& work, const Merged& all, int query, int column) {
+  float factor = work.conclude(query, all.origin, all.weight, column == 0);
+  char* row = work.row(work.a.output, query);
+  work.emit(row, column, all.sum.x * factor, all.sum.y * factor);
+  work.emit(row, column + 2, all.sum.z * factor, all.sum.w * factor);
+}
 
 // Publishes the block's writes, and tells whether all others have published theirs.
 DEVICE bool arrives_last(u32* arrivals, u32 blocks) {
@@ -93,22 +51,28 @@ DEVICE void finish(const Work<QUERIES>& work, Shared& shared) {
   for (int i = threadIdx.x; i < work.queries * QUADS; i += THREADS) {
     int query = i / QUADS, column = i % QUADS * 4;
     Merged all;
-    all.add<WARPS>(shared.partials[0][query], BLOCK_FLOATS, WARPS, column, FromShared());
+    all.add<WARPS>(
+        WARPS, [&](int warp) { return (float4&)shared.partials[warp][query][column]; },
+        [&](int warp) { return (float2&)shared.partials[warp][query][VALUE_DEPTH]; });
     float* partial = a.partials + u64(blockIdx.x) * BLOCK_FLOATS + query * PARTIAL;
     if (splits == 1) {
-      all.emit(work, query, column);
+      emit(work, all, query, column);
     } else {
       *(float4*)(partial + column) = all.sum;
-      if (column == 0) *(float2*)(partial + VALUE_DEPTH) = {all.highest, all.weight};
+      if (column == 0) *(float2*)(partial + VALUE_DEPTH) = {all.origin, all.weight};
     }
   }
   if (splits == 1 || !arrives_last(a.arrivals + first, splits)) return;
   for (int i = threadIdx.x; i < work.queries * QUADS; i += THREADS) {
     int query = i / QUADS, column = i % QUADS * 4;
-    const float* partial = a.partials + u64(first) * BLOCK_FLOATS + query * PARTIAL;
+    auto partial = [&](int split) {
+      return a.partials + u64(first + split * work.item_blocks) * BLOCK_FLOATS + query * PARTIAL;
+    };
     Merged all;
-    all.add<16>(partial, work.item_blocks * BLOCK_FLOATS, splits, column, FromOtherBlocks());
-    all.emit(work, query, column);
+    all.add<16>(
+        splits, [&](int split) { return __ldcg((const float4*)(partial(split) + column)); },
+        [&](int split) { return __ldcg((const float2*)(partial(split) + VALUE_DEPTH)); });
+    emit(work, all, query, column);
   }
 }
 

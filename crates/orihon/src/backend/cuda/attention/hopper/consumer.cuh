@@ -3,11 +3,14 @@
 
 constexpr int CONSUMERS = THREADS / 128 - 1, QUERIES = 64 * CONSUMERS;
 constexpr int VALUE_COLUMNS = (VALUE_SIZE + 63) / 64 * 64;
+// Beside the widest queries, shared memory has no room for the results to pass through.
+constexpr bool STAGES_RESULTS = KEY_SIZE <= 256;
+using Outgoing = Tile<STAGES_RESULTS ? QUERIES : 8, PANEL_COLUMNS>;
 
 // One thread's part.
 struct Consumer {
   const Task& task;
-  Tile<QUERIES, PANEL_COLUMNS>& outgoing;
+  Outgoing& outgoing;
   const int group, warp_query = threadIdx.x / 32 * 16 - 64, lane = threadIdx.x % 32;
 
   const Item* item;
@@ -15,7 +18,7 @@ struct Consumer {
   int clear_first, clear_end;  // every query of the item sees the keys between these
   float scores[TILE_KEYS / 2], sums[VALUE_COLUMNS / 2];
 
-  DEVICE Consumer(const Task& task, Tile<QUERIES, PANEL_COLUMNS>& outgoing, int group)
+  DEVICE Consumer(const Task& task, Outgoing& outgoing, int group)
       : task(task), outgoing(outgoing), group(group) {
 #pragma unroll
     for (int i = 0; i < VALUE_COLUMNS / 2; i++) sums[i] = 0;
@@ -80,8 +83,7 @@ struct Consumer {
     check_reach([&](int i, bool reached) { scores[i] = reached ? scores[i] : -INFINITY; });
   }
 
-  // Writes an item's results and clears the sums. Each warp passes its rows through shared memory,
-  // a panel at a time, so that it stores whole lines. The totals have an `origin` and a `weight`
+  // Writes an item's results and clears the sums. The totals have an `origin` and a `weight`
   // like those of a Softmax.
   template <class Totals> DEVICE void finish(const Item item, const Totals& totals) {
     const int real_queries = item.tokens << task.packing;
@@ -95,6 +97,29 @@ struct Consumer {
       if (lane % 4 == 0 && query < real_queries)
         task.scoring.report(item.batch, task.row(item, query), task.head(item, query), log_sum);
     }
+    if constexpr (STAGES_RESULTS) write_lines(item, scales);
+    else write_pairs(item, scales);
+  }
+
+  DEVICE void write_pairs(const Item& item, const float (&scales)[2]) {
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const int query = warp_query + 8 * row + lane / 4;
+      char* line = task.output.at(item.batch, task.row(item, query), task.head(item, query));
+#pragma unroll
+      for (int column = 0; column < VALUE_COLUMNS; column += 8) {
+        float* pair = &sums[column / 2 + 2 * row];
+        if (query < item.tokens << task.packing && column < VALUE_SIZE)
+          write_pair<OUTPUT>(line, column + lane % 4 * 2, pair[0] * scales[row],
+                             pair[1] * scales[row]);
+        pair[0] = pair[1] = 0;
+      }
+    }
+  }
+
+  // Each warp passes its rows through shared memory, a panel at a time, and stores whole lines.
+  DEVICE void write_lines(const Item& item, const float (&scales)[2]) {
+    const int real_queries = item.tokens << task.packing;
     uint4* lines[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {

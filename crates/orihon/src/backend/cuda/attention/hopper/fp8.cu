@@ -15,7 +15,7 @@ constexpr int QUERY_STAGES = 2, STAGES = 4;
 struct Shared {
   QueryBlock queries[QUERY_STAGES];
   KeyBlock keys[STAGES];
-  Tile<QUERIES, PANEL_COLUMNS> outgoing;
+  Outgoing outgoing;
   Ring<QUERY_STAGES> query_ring;
   Ring<STAGES> key_ring;
 };

@@ -11,7 +11,7 @@
 // zeros that TMA gives beyond a tensor.
 // The axes of the tensor maps, and their boxes:
 //   queries         column, head, row, batch   64, 2^packing, QUERIES >> packing, 1
-//   PAGE_KEYS > 0   column, slot, head, page   64, PAGE_KEYS, 1, 1
+//   PAGE_KEYS > 0   column, slot, head, page   64, min(PAGE_KEYS, TILE_KEYS), 1, 1
 //   PAGE_KEYS == 0  column, row, head, batch   64, TILE_KEYS, 1, 1
 
 struct Arguments {
@@ -29,7 +29,7 @@ struct Shared {
   Tile<QUERIES, KEY_COLUMNS> queries[QUERY_STAGES];
   Tile<TILE_KEYS, KEY_COLUMNS> keys[STAGES];
   Tile<TILE_KEYS, VALUE_COLUMNS> values[STAGES];
-  Tile<QUERIES, PANEL_COLUMNS> outgoing;
+  Outgoing outgoing;
   Ring<QUERY_STAGES> query_ring;
   Ring<STAGES> key_ring, value_ring;
   Barrier ragged_values;  // stands in for the ring's, until a tile's unused rows are cleared
@@ -52,7 +52,8 @@ DEVICE void copy_queries(const Arguments& a, Shared& shared) {
 
 template <bool VALUES, class KeyTile>
 DEVICE void copy_keys(const Arguments& a, Shared& shared, KeyTile* tiles) {
-  constexpr int BOX_KEYS = PAGE_KEYS ? PAGE_KEYS : TILE_KEYS, BOXES = TILE_KEYS / BOX_KEYS;
+  constexpr int SLOTS = PAGE_KEYS ? PAGE_KEYS : TILE_KEYS;
+  constexpr int BOX_KEYS = SLOTS < TILE_KEYS ? SLOTS : TILE_KEYS, BOXES = TILE_KEYS / BOX_KEYS;
   const TensorMap& map = VALUES ? a.values : a.keys;
   const int lane = threadIdx.x % 32;
   u32 index = blockIdx.x, count = 0, cleared = 0;
@@ -63,7 +64,7 @@ DEVICE void copy_keys(const Arguments& a, Shared& shared, KeyTile* tiles) {
       // Each lane looks up one page. Without pages, the tile is one box.
       int start = key + lane * BOX_KEYS, page = 0;
       bool needed = lane < BOXES && start + BOX_KEYS > item.first_key && start < item.end_key;
-      if (PAGE_KEYS && needed) page = a.tables[item.source + u32(start) / BOX_KEYS];
+      if (PAGE_KEYS && needed) page = a.tables[item.source + u32(start) / SLOTS];
       const u32 boxes = __ballot_sync(ALL_LANES, needed);
       Barrier& filled = (VALUES ? shared.value_ring : shared.key_ring).claim(count);
       KeyTile& tile = tiles[count++ % STAGES];
@@ -74,7 +75,8 @@ DEVICE void copy_keys(const Arguments& a, Shared& shared, KeyTile* tiles) {
 #pragma unroll
       for (int box = 0; box < BOXES; box++) {
         int3 at = {item.source + key, item.kv_head, item.batch};
-        if (PAGE_KEYS) at = {0, item.kv_head, __shfl_sync(ALL_LANES, page, box)};
+        const int slot = SLOTS > TILE_KEYS ? u32(key) % SLOTS : 0;
+        if (PAGE_KEYS) at = {slot, item.kv_head, __shfl_sync(ALL_LANES, page, box)};
         if (boxes >> box & 1 && elected()) tile.copy(box * BOX_KEYS, map, at, landed);
       }
       if (ragged) {

@@ -59,6 +59,7 @@ struct Operand {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "r"(int(add)), \
                    "n"(TRANSPOSE));                                                                \
   }
+DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)
