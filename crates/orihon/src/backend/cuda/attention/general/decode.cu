@@ -10,15 +10,16 @@ static_assert(ROW_TILES == 1, "the warps share the queries");
 // A query's unscaled sum of values, then its highest score, the sum of its weights, and padding.
 constexpr int PARTIAL = VALUE_DEPTH + 4;
 
-union Shared {
-  struct {
-    QueryRow queries[QUERIES];
+struct Shared {
+  QueryRow queries[QUERIES];
+  // A warp's result replaces its own ring, so it can be stored while the others still read.
+  union alignas(128) {
     struct {
       KeyRow keys[WARP_KEYS];
       ValueRow values[WARP_KEYS];
-    } rings[WARPS][STAGES];
-  } tiles;
-  float partials[WARPS][QUERIES][PARTIAL];
+    } ring[STAGES];
+    float partial[QUERIES][PARTIAL];
+  } warps[WARPS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
@@ -52,8 +53,8 @@ DEVICE void finish(const Work<QUERIES>& work, Shared& shared) {
     int query = i / QUADS, column = i % QUADS * 4;
     Merged all;
     all.add<WARPS>(
-        WARPS, [&](int warp) { return (float4&)shared.partials[warp][query][column]; },
-        [&](int warp) { return (float2&)shared.partials[warp][query][VALUE_DEPTH]; });
+        WARPS, [&](int warp) { return (float4&)shared.warps[warp].partial[query][column]; },
+        [&](int warp) { return (float2&)shared.warps[warp].partial[query][VALUE_DEPTH]; });
     float* partial = a.partials + u64(blockIdx.x) * BLOCK_FLOATS + query * PARTIAL;
     if (splits == 1) {
       emit(work, all, query, column);
@@ -101,7 +102,7 @@ KERNEL decode(const __grid_constant__ Arguments a) {
   const int end_key = work.item.end_key;
 
   const u64 policy = eviction_policy(work.item.spares_cache);
-  auto& ring = shared.tiles.rings[warp];
+  auto& ring = shared.warps[warp].ring;
   auto refill_keys = [&](int stage, u32 pages, int key) {
     __syncwarp();
     if (key < end_key) work.load_keys<32>(ring[stage].keys, pages, key, &policy);
@@ -115,14 +116,14 @@ KERNEL decode(const __grid_constant__ Arguments a) {
   u32 first_pages[STAGES + 1];
 #pragma unroll
   for (int i = 0; i <= STAGES; i++) first_pages[i] = work.pages(first_key + i * TILE_KEYS);
-  if (COPIES_QUERIES) work.load_queries(shared.tiles.queries);
+  if (COPIES_QUERIES) work.load_queries(shared.queries);
   end_load();
 #pragma unroll
   for (int i = 0; i < STAGES; i++) {
     refill_keys(i, first_pages[i], first_key + i * TILE_KEYS);
     refill_values(i, first_pages[i], first_key + i * TILE_KEYS);
   }
-  if (!COPIES_QUERIES) work.load_queries(shared.tiles.queries);
+  if (!COPIES_QUERIES) work.load_queries(shared.queries);
   await_loads<2 * STAGES>();
   __syncthreads();
 
@@ -133,7 +134,7 @@ KERNEL decode(const __grid_constant__ Arguments a) {
     const u32 next_pages = work.pages(ahead + TILE_KEYS);
     await_loads<2 * STAGES - 1>();
     __syncwarp();
-    softmax.score(shared.tiles.queries, ring[stage].keys, a.latent_gain);
+    softmax.score(shared.queries, ring[stage].keys, a.latent_gain);
     refill_keys(stage, pages, ahead);
     softmax.adjust(work, 0, key);
     softmax.absorb(a.scoring.remaining_scale());
@@ -145,10 +146,11 @@ KERNEL decode(const __grid_constant__ Arguments a) {
     pages = next_pages, stage = (stage + 1) % STAGES;
   }
 
-  __syncthreads();
+  __syncwarp();
 #pragma unroll
   for (int half = 0; half < 2; half++) {
-    float* partial = shared.partials[warp][8 * half + lane / 4];
+    if (8 * half >= work.queries) break;
+    float* partial = shared.warps[warp].partial[8 * half + lane / 4];
     softmax.for_sums(0, half, [&](int column, float first, float second) {
       *(float2*)(partial + column) = {first, second};
     });

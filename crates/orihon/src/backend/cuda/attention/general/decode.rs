@@ -47,8 +47,9 @@ impl Decode {
     }
 
     fn shared_bytes(&self) -> usize {
-        let rings = self.warps * self.stages * WARP_KEYS * self.tiles.key_bytes();
-        (DECODE_QUERIES * self.tiles.query_bytes() + rings).max(self.warps * self.partial_bytes())
+        let ring = self.stages * WARP_KEYS * self.tiles.key_bytes();
+        let of_warp = ring.max(self.partial_bytes()).next_multiple_of(128);
+        DECODE_QUERIES * self.tiles.query_bytes() + self.warps * of_warp
     }
 
     /// Cuts items into pieces of similar length. Those that are cut come first.
