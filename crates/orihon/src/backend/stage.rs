@@ -73,6 +73,8 @@ pub struct StageOptions {
     pub kv_type: Option<Element>,
     /// The longest sequence wanted. Memory may cut it: see [`Limits::context`].
     pub context: usize,
+    /// A position's results have to be the same bits in any batch.
+    pub deterministic: bool,
     /// The most for weights, buffers and cache together.
     pub memory_limit: usize,
     pub cache_floor: usize,
@@ -169,6 +171,7 @@ impl StageOptions {
         Ok(Self {
             kv_type: None,
             context: usize::MAX,
+            deterministic: false,
             memory_limit,
             cache_floor: 0,
             cache_cap: usize::MAX,

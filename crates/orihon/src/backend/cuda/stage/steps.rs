@@ -53,6 +53,9 @@ impl CudaStage {
     pub fn new(cuda: &Cuda, program: &Program, options: &StageOptions) -> Result<Self> {
         let (_entered, client) = (cuda.gpu.enter()?, &options.client);
         pipeline::check_support(program)?;
+        if options.deterministic {
+            return Err(Error::invalid("on a GPU, results still vary with the batch; use the CPU"));
+        }
         let placement = Placement::new(program);
         let (element, kv_type) = (placement.element, options.kv_type.unwrap_or(placement.element));
         let shapes =
