@@ -83,6 +83,7 @@ impl LoadOptions {
 impl CheckpointOptions {
     pub fn settings(&self) -> ModelSettings {
         let Self { quantize, kv_type, chat_template, tokenizer } = self.clone();
+        let quantize = quantize.map(Some);
         ModelSettings { quantize, kv_type, chat_template, tokenizer, ..ModelSettings::default() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use orihon::{KvType, ModelBuilder, Quantization};
@@ -17,8 +17,8 @@ use crate::load::parse_size;
 pub struct ModelSettings {
     pub source: Option<String>,
     pub aliases: Option<Vec<String>>,
-    #[serde(deserialize_with = "parsed")]
-    pub quantize: Option<Quantization>,
+    #[serde(deserialize_with = "parsed_or_none")]
+    pub quantize: Option<Option<Quantization>>,
     #[serde(deserialize_with = "parsed")]
     pub kv_type: Option<KvType>,
     pub max_context: Option<usize>,
@@ -35,6 +35,12 @@ pub struct ModelSettings {
     #[serde(deserialize_with = "size")]
     pub cache_cap: Option<usize>,
     pub pinned: Option<bool>,
+    /// What a server's `--max-context` is to a model that has no `max_context`.
+    #[serde(skip)]
+    pub context_ceiling: Option<usize>,
+    /// That of the config file, which its paths were joined to.
+    #[serde(skip)]
+    pub folder: Option<PathBuf>,
 }
 
 impl ModelSettings {
@@ -58,13 +64,44 @@ impl ModelSettings {
             cache_floor: self.cache_floor.or(defaults.cache_floor),
             cache_cap: self.cache_cap.or(defaults.cache_cap),
             pinned: self.pinned.or(defaults.pinned),
+            context_ceiling: self.context_ceiling.or(defaults.context_ceiling),
+            folder: self.folder.or(defaults.folder),
         }
     }
 
+    /// Without the paths that only repeat those of `known`, in full or as its file has them.
+    pub fn without_paths_of(self, known: &Self) -> Self {
+        let folder = known.folder.clone().unwrap_or_default();
+        let is_new = |path: &Path, own: Option<&Path>| {
+            own.is_none_or(|own| own != path && own != folder.join(path))
+        };
+        let source = known.source.as_ref().map(Path::new);
+        Self {
+            source: self.source.filter(|path| is_new(Path::new(path), source)),
+            chat_template: self.chat_template.filter(|p| is_new(p, known.chat_template.as_deref())),
+            tokenizer: self.tokenizer.filter(|path| is_new(path, known.tokenizer.as_deref())),
+            ..self
+        }
+    }
+
+    /// Whether they are equal, but for defaults that one of them spells out.
+    pub fn means_the_same(&self, other: &Self) -> bool {
+        let defaults = Self {
+            aliases: Some(Vec::new()),
+            quantize: Some(None),
+            cache_floor: Some(0),
+            pinned: Some(false),
+            ..Self::default()
+        };
+        self.clone().or(&defaults) == other.clone().or(&defaults)
+    }
+
     pub fn apply(&self, builder: ModelBuilder) -> ModelBuilder {
-        let builder = self.quantize.into_iter().fold(builder, ModelBuilder::quantize);
+        let builder = self.quantize.flatten().into_iter().fold(builder, ModelBuilder::quantize);
         let builder = self.kv_type.into_iter().fold(builder, ModelBuilder::kv_type);
         let builder = self.max_context.into_iter().fold(builder, ModelBuilder::max_context);
+        let ceiling = self.context_ceiling.filter(|_| self.max_context.is_none());
+        let builder = ceiling.into_iter().fold(builder, ModelBuilder::context_ceiling);
         let builder = self.chat_template.iter().fold(builder, ModelBuilder::chat_template);
         let builder = self.tokenizer.iter().fold(builder, ModelBuilder::tokenizer);
         let builder = self.temperature.into_iter().fold(builder, ModelBuilder::default_temperature);
@@ -91,6 +128,14 @@ fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
     value: D,
 ) -> Result<Option<T>, D::Error> {
     String::deserialize(value)?.parse().map(Some).map_err(D::Error::custom)
+}
+
+/// `"none"` is a value too: it overrides a default.
+fn parsed_or_none<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(
+    value: D,
+) -> Result<Option<Option<T>>, D::Error> {
+    let text = Some(String::deserialize(value)?).filter(|text| text != "none");
+    text.map(|text| text.parse()).transpose().map(Some).map_err(D::Error::custom)
 }
 
 fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<usize>, D::Error> {

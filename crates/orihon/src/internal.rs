@@ -12,4 +12,5 @@ pub use crate::{
     backend::survey::{Finding, survey},
     checkpoint::{LocalModel, local_models},
     engine::inspect::{Description, describe, pull},
+    engine::simulate_fault,
 };

@@ -39,6 +39,7 @@ fn settings(table: toml::Value, folder: &Path) -> Result<ModelSettings> {
         source: Some(source_beside(source.context("source is required")?, folder)),
         chat_template: settings.chat_template.map(|file| folder.join(file)),
         tokenizer: settings.tokenizer.map(|file| folder.join(file)),
+        folder: Some(folder.into()),
         ..settings
     })
 }

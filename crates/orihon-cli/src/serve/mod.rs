@@ -12,7 +12,7 @@ use orihon::{Engine, EngineBuilder, internal};
 use tokio::net::TcpListener;
 
 use crate::load::{LoadOptions, MODEL_HELP, parse_size};
-use crate::server::{self, Catalog, Offer, Rules};
+use crate::server::{Catalog, Offer, Rules};
 use crate::settings::ModelSettings;
 
 /// Enough that a few huge prompts keep no small one waiting for the tokenizer.
@@ -90,7 +90,7 @@ impl Serve {
         if !self.offers_the_disk() {
             catalog.fill()?;
         }
-        runtime.block_on(listen::listen(listener, server::routes(catalog)))
+        runtime.block_on(listen::listen(listener, catalog))
     }
 
     fn offers_the_disk(&self) -> bool {
@@ -102,7 +102,7 @@ impl Serve {
         if let Some(path) = &self.config {
             models.extend(config::read(path).with_context(|| path.display().to_string())?);
         }
-        let defaults = self.options.settings();
+        let defaults = self.defaults();
         ensure!(
             models.len() == 1 || defaults.replaced_file().is_none(),
             "--chat-template and --tokenizer belong to one model, so they need a single MODEL: \
@@ -119,6 +119,11 @@ impl Serve {
         Ok(models.into_iter().map(offer).collect())
     }
 
+    fn defaults(&self) -> ModelSettings {
+        let given = self.options.settings();
+        ModelSettings { max_context: None, context_ceiling: given.max_context, ..given }
+    }
+
     fn engine(&self) -> Result<Engine> {
         let IdleOptions { cache_idle, sleep_idle, host_memory } = self.idle;
         let builder = cache_idle.into_iter().fold(self.options.engine(), EngineBuilder::cache_idle);
@@ -127,8 +132,7 @@ impl Serve {
     }
 
     fn rules(&self) -> Rules {
-        let defaults =
-            ModelSettings { chat_template: None, tokenizer: None, ..self.options.settings() };
+        let defaults = ModelSettings { chat_template: None, tokenizer: None, ..self.defaults() };
         Rules { defaults, allow_load: self.allow_load, offline: self.offers_the_disk() }
     }
 }

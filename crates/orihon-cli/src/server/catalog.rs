@@ -1,7 +1,7 @@
 //! The models on offer, by name, and the engine that they share.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::Context;
 use axum::http::StatusCode;
@@ -15,9 +15,11 @@ pub struct Catalog {
     pub engine: Engine,
     pub rules: Rules,
     /// What the server started with. An unloaded model can come back from here.
-    pub configured: BTreeMap<String, ModelSettings>,
+    configured: Vec<Offer>,
     /// Never locked while anything slow is done.
     offers: Mutex<Vec<Arc<Offer>>>,
+    /// Unloaded models, which requests may still hold.
+    leaving: Mutex<Vec<Weak<Served>>>,
 }
 
 /// What holds for the models that are loaded later.
@@ -32,8 +34,9 @@ impl Catalog {
     pub fn new(engine: Engine, rules: Rules, offers: Vec<Offer>) -> Result<Self> {
         let offers: Vec<_> = offers.into_iter().map(Arc::new).collect();
         ensure_distinct_names(&offers)?;
-        let configured = offers.iter().map(|o| (o.name.clone(), o.settings.clone())).collect();
-        Ok(Self { engine, rules, configured, offers: offers.into() })
+        let configured =
+            offers.iter().map(|o| Offer::new(o.name.clone(), o.settings.clone())).collect();
+        Ok(Self { engine, rules, configured, offers: offers.into(), leaving: Mutex::default() })
     }
 
     /// Checks every model, and then loads as many as fit. Pinned ones take their room first.
@@ -60,9 +63,14 @@ impl Catalog {
         self.lock().iter().find(|offer| offer.names().any(|own| own == name)).cloned()
     }
 
+    /// A model that the server started with, by its name or an alias.
+    pub fn configured(&self, name: &str) -> Option<&Offer> {
+        self.configured.iter().find(|offer| offer.names().any(|own| own == name))
+    }
+
     pub fn find(&self, name: &str) -> Result<Arc<Offer>> {
         self.get(name).ok_or_else(|| {
-            not_found(if self.configured.contains_key(name) {
+            not_found(if self.configured(name).is_some() {
                 format!("the model {name:?} was unloaded: /models/load brings it back")
             } else {
                 format!("there is no model {name:?}: {}", self.choice())
@@ -96,14 +104,14 @@ impl Catalog {
     }
 
     /// Whether [`add`](Self::add) would take it now.
-    pub fn check(&self, offer: &Arc<Offer>) -> Result<()> {
-        ensure_distinct_names(&with(self.offers(), offer))
+    pub fn check(&self, offer: &Arc<Offer>, stale: Option<&Arc<Offer>>) -> Result<()> {
+        ensure_distinct_names(&with(self.offers(), offer, stale))
     }
 
-    /// It takes the place of an unopened offer of the same name.
-    pub fn add(&self, offer: &Arc<Offer>) -> Result<()> {
+    /// It takes the place of `stale`, or of an unopened offer of the same name.
+    pub fn add(&self, offer: &Arc<Offer>, stale: Option<&Arc<Offer>>) -> Result<()> {
         let mut offers = self.lock();
-        let changed = with(offers.clone(), offer);
+        let changed = with(offers.clone(), offer, stale);
         ensure_distinct_names(&changed)?;
         *offers = changed;
         Ok(())
@@ -111,6 +119,15 @@ impl Catalog {
 
     pub fn remove(&self, offer: &Arc<Offer>) {
         self.lock().retain(|other| !Arc::ptr_eq(other, offer));
+        let mut leaving = self.leaving.lock().unwrap_or_else(PoisonError::into_inner);
+        leaving.retain(|served| served.strong_count() > 0);
+        leaving.extend(offer.served().map(Arc::downgrade));
+    }
+
+    /// The unloaded models that are finishing their requests.
+    pub fn leaving(&self) -> Vec<Arc<Served>> {
+        let leaving = self.leaving.lock().unwrap_or_else(PoisonError::into_inner);
+        leaving.iter().filter_map(Weak::upgrade).collect()
     }
 
     fn choice(&self) -> String {
@@ -130,7 +147,12 @@ pub fn not_found(message: String) -> Failure {
     Failure::new(StatusCode::NOT_FOUND, message).in_field("model").with_code("model_not_found")
 }
 
-fn with(mut offers: Vec<Arc<Offer>>, new: &Arc<Offer>) -> Vec<Arc<Offer>> {
+fn with(
+    mut offers: Vec<Arc<Offer>>,
+    new: &Arc<Offer>,
+    stale: Option<&Arc<Offer>>,
+) -> Vec<Arc<Offer>> {
+    offers.retain(|offer| stale.is_none_or(|stale| !Arc::ptr_eq(offer, stale)));
     offers.retain(|offer| offer.name != new.name || offer.served().is_some());
     offers.push(Arc::clone(new));
     offers

@@ -1,7 +1,8 @@
 //! The HTTP server.
 //!
 //! An API translates a body's [`fields`] into an [`Order`](generation::Order), and the pieces of
-//! its [`generation`] back into JSON. Only `openai`, `tokens` and `pool` know a wire format.
+//! its [`generation`] back into JSON. Only `openai`, `tokens` and `management` know a wire
+//! format.
 
 mod addressed;
 mod body;
@@ -10,9 +11,9 @@ mod failure;
 mod fields;
 mod generation;
 mod loading;
+mod management;
 mod offer;
 mod openai;
-mod pool;
 mod tokens;
 
 use std::sync::Arc;
@@ -38,22 +39,21 @@ pub fn routes(catalog: Catalog) -> Router {
         .route("/v1/chat/completions", post(openai::chat::create))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
-        .route("/memory", get(pool::memory))
-        .route("/models/load", post(pool::load))
-        .route("/models/unload", post(pool::unload))
-        .route("/models/sleep", post(pool::sleep))
-        .route("/models/wake", post(pool::wake))
+        .route("/memory", get(management::memory))
+        .route("/models/load", post(management::load))
+        .route("/models/unload", post(management::unload))
+        .route("/models/sleep", post(management::sleep))
+        .route("/models/wake", post(management::wake))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .with_state(Arc::new(catalog))
 }
 
 async fn health(State(catalog): State<Arc<Catalog>>) -> Result<Json<Value>> {
-    catalog
-        .offers()
-        .iter()
-        .filter_map(|offer| offer.served())
-        .try_for_each(|s| s.ensure_healthy())?;
+    if let Some(fault) = catalog.engine.fault() {
+        let message = format!("the device has failed: {fault}");
+        return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message));
+    }
     Ok(Json(json!({"status": "ok"})))
 }
 

@@ -55,9 +55,10 @@ impl Offer {
             return Ok(served);
         }
         let source = self.settings.source.as_ref().unwrap_or(&self.name);
+        let builder = self.settings.apply(builder(source)).name(&self.name).offline(offline);
         let served = Served {
             name: self.name.clone(),
-            model: engine.open(self.settings.apply(builder(source)).offline(offline))?,
+            model: engine.open(builder)?,
             max_tokens: self.settings.max_tokens.map(NonZeroUsize::get),
             queue: Arc::new(Semaphore::new(MAX_QUEUED_SEQUENCES)),
         };
@@ -66,7 +67,7 @@ impl Offer {
 }
 
 impl Served {
-    pub fn ensure_healthy(&self) -> Result<()> {
+    fn ensure_healthy(&self) -> Result<()> {
         if self.model.is_healthy() {
             return Ok(());
         }

@@ -2,9 +2,11 @@
 
 use std::io::read_to_string;
 use std::net::TcpListener;
+use std::{fs, thread, time};
 
 use serde_json::json;
 
+use crate::config_file::config;
 use crate::server::{COMPLETIONS, Server, merged, serve};
 use crate::support::{LLAMA, QWEN3, Variant};
 
@@ -54,6 +56,58 @@ fn without_allow_load_only_a_configured_model_can_come_back() {
 }
 
 #[test]
+fn a_load_may_repeat_the_config_file_spell_out_defaults_or_use_an_alias() {
+    let (_folder, option) = config(
+        "[models.m]\nsource = '.'\ntokenizer = 'tokenizer.json'\naliases = ['n']\n\
+         max_context = 99\nquantize = 'q4_0'",
+    );
+    let server = Server::start(&[&option]);
+    let quantised = server.scored("m", &[9]);
+    for body in [
+        json!({"model": "m", "source": ".", "tokenizer": "./tokenizer.json"}),
+        json!({"model": "n", "pinned": false, "cache_floor": 0}),
+    ] {
+        server.load(body.clone()).json();
+        server.manage("unload", "m").json();
+        assert_eq!(server.load(body).json()["name"], "m");
+        assert_eq!(server.get("/v1/models/m").json()["max_model_len"], 99);
+        assert_eq!(server.scored("m", &[9]), quantised);
+    }
+    server.manage("unload", "m").json();
+    server.load(json!({"model": "m", "quantize": "none"})).json();
+    assert_eq!(server.scored("m", &[9]), Server::llama().scored("m", &[9]));
+}
+
+#[test]
+fn a_load_opens_files_again_that_were_written() {
+    let copy = Variant::of(QWEN3);
+    let server = Server::start(&[&format!("m={}", copy.path())]);
+    let expected = server.scored("m", &[9]);
+    server.manage("sleep", "m").json();
+    let file = fs::File::options().write(true).open(format!("{}/model.safetensors", copy.path()));
+    file.unwrap().set_modified(time::UNIX_EPOCH).unwrap();
+    server.complete(json!({})).error(500, "load it again");
+    assert_eq!(server.manage("load", "m").json()["state"], "awake");
+    assert_eq!((server.scored("m", &[9]), server.listed()), (expected, json!(["m"])));
+}
+
+#[test]
+fn identical_loads_at_once_all_succeed() {
+    let server = Server::llama();
+    for _ in 0..10 {
+        server.manage("unload", "m").json();
+        let load = || server.manage("load", "m").json();
+        thread::scope(|scope| (0..6).for_each(|_| _ = scope.spawn(load)));
+    }
+}
+
+#[test]
+fn the_context_of_the_command_line_is_a_ceiling() {
+    let server = Server::start(&[&format!("m={LLAMA}"), "--max-context=4096"]);
+    assert_eq!(server.get("/v1/models/m").json()["max_model_len"], 2048);
+}
+
+#[test]
 fn a_failed_load_changes_nothing() {
     let server = allowing();
     let cut = Variant::of(QWEN3).edit("model.safetensors", |bytes| bytes.truncate(9000));
@@ -88,6 +142,7 @@ fn unloading_lets_running_requests_finish() {
     server.log_until("started");
     server.manage("unload", "m").json();
     assert!(!server.log_until("unloading").contains("finished 4"));
+    assert_eq!(server.memory()["unloading"][0]["name"], "m");
     server.complete(json!({})).error(404, "was unloaded");
     assert!(read_to_string(client).unwrap().contains(r#""completion_tokens":8000"#));
     assert_eq!(server.committed(), 0);

@@ -44,8 +44,14 @@ fn memory_has_the_shape_of_the_contract_and_two_names_share_their_weights() {
     let (a, b, copy) = (format!("a={LLAMA}"), format!("b={LLAMA}"), Variant::of(LLAMA));
     let memory = Server::start(&[&a, &b, "--memory-limit=256MiB"]).memory();
     let keys = |object: &Value| json!(Vec::from_iter(object.as_object().unwrap().keys()));
-    assert_eq!(keys(&memory), json!(["limit_bytes", "committed_bytes", "models"]));
-    assert_eq!(keys(&memory["models"][1]), json!(["name", "state", "weight_bytes", "cache_bytes"]));
+    assert_eq!(
+        keys(&memory),
+        json!(["limit_bytes", "committed_bytes", "host_bytes", "models", "unloading"])
+    );
+    assert_eq!(
+        keys(&memory["models"][1]),
+        json!(["name", "state", "weight_bytes", "cache_bytes", "host_bytes", "pinned"])
+    );
     assert_eq!(memory["limit_bytes"], 256 << 20);
     let apart = Server::start(&[&a, &format!("b={}", copy.path())]).committed();
     let saved = apart - memory["committed_bytes"].as_u64().unwrap();
@@ -127,9 +133,21 @@ fn a_pinned_model_gets_its_room_first_and_never_sleeps() {
     let ((_folder, option), limit) = (config(&text), format!("--memory-limit={}", room_for_one()));
     let server = Server::start(&[&option, "--sleep-idle=0.2"]);
     eventually("asleep", || server.states() == "a asleep, b awake");
-    server.manage("sleep", "b").error(400, "pinned");
+    server.manage("sleep", "b").error(400, "b is pinned");
+    assert_eq!(
+        [0, 1].map(|index| server.memory()["models"][index]["pinned"].take()),
+        [false, true]
+    );
 
     fails(&mut serve(&[&option, &limit]), "are available beside the pinned models");
+}
+
+#[test]
+fn a_model_is_not_pinned_at_the_cost_of_another() {
+    let (server, _copies) = crowded();
+    server.manage("unload", "b").json();
+    server.load(json!({"model": "b", "pinned": true})).error(503, "then a needs");
+    server.complete(json!({"model": "a"})).json();
 }
 
 #[test]

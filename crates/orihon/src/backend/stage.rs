@@ -140,6 +140,8 @@ pub enum Kept {
 /// A stage's memory now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Footprint {
+    /// The same for stages that share their weights.
+    pub weights_id: u64,
     /// On the device, whoever holds them.
     pub weight_bytes: usize,
     pub cache_bytes: usize,
@@ -198,6 +200,7 @@ impl Footprint {
         };
         let (cache_bytes, host_bytes, parked_bytes, uncopied_bytes) = Default::default();
         Self {
+            weights_id: weights.start,
             weight_bytes,
             cache_bytes,
             awake_bytes,

@@ -1,44 +1,41 @@
-//! The options for loading a model, and the loading itself.
+//! The options for loading a model.
 
 use std::fmt;
 use std::path::PathBuf;
 
-use super::driver::Terms;
-use super::model::{Loaded, Model};
-use super::request::within;
-use super::{Engine, EngineBuilder, KvType, ModelInfo, Quantization, Request, calibration};
-use crate::backend::StageOptions;
-use crate::checkpoint::{Checkpoint, Download, Fetch, GenerationDefaults};
-use crate::memory::Bytes;
-use crate::model::{self, Architecture};
-use crate::ops::Op;
-use crate::{Device, Error, Result, text};
+use super::{EngineBuilder, KvType, Model, Quantization};
+use crate::checkpoint::{Download, GenerationDefaults};
+use crate::{Device, Result};
 
 /// Loads a [`Model`] with other settings than the defaults. Made by [`Model::builder`].
 #[must_use]
 pub struct ModelBuilder {
-    source: String,
+    pub(super) name: String,
+    pub(super) source: String,
     /// For `load`.
-    engine: EngineBuilder,
-    max_context: Option<usize>,
-    cache_floor: usize,
-    cache_cap: usize,
-    pinned: bool,
-    offline: bool,
-    defaults: GenerationDefaults,
+    pub(super) engine: EngineBuilder,
+    pub(super) max_context: Option<usize>,
+    pub(super) context_ceiling: Option<usize>,
+    pub(super) cache_floor: usize,
+    pub(super) cache_cap: usize,
+    pub(super) pinned: bool,
+    pub(super) offline: bool,
+    pub(super) defaults: GenerationDefaults,
     pub(super) kv_type: Option<KvType>,
     pub(super) quantization: Option<Quantization>,
-    tokenizer: Option<PathBuf>,
-    chat_template: Option<PathBuf>,
-    on_download: Box<dyn Fn(&Download) + Send + Sync>,
+    pub(super) tokenizer: Option<PathBuf>,
+    pub(super) chat_template: Option<PathBuf>,
+    pub(super) on_download: Box<dyn Fn(&Download) + Send + Sync>,
 }
 
 impl ModelBuilder {
     pub(super) fn new(source: String) -> Self {
         Self {
+            name: source.clone(),
             source,
             engine: EngineBuilder::default(),
             max_context: None,
+            context_ceiling: None,
             cache_floor: 0,
             cache_cap: usize::MAX,
             pinned: false,
@@ -50,6 +47,11 @@ impl ModelBuilder {
             chat_template: None,
             on_download: Box::new(|_| {}),
         }
+    }
+
+    /// What errors and logs call it. The default is its source.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
     }
 
     /// As [`EngineBuilder::device`], for [`load`](Self::load).
@@ -72,7 +74,13 @@ impl ModelBuilder {
         Self { max_context: Some(tokens), ..self }
     }
 
-    /// The cache that it has whenever it is awake, used or not. The default is a few blocks.
+    /// The same for a model of any context: a shorter one stays as it is.
+    pub fn context_ceiling(self, tokens: usize) -> Self {
+        Self { context_ceiling: Some(tokens), ..self }
+    }
+
+    /// The cache that it has whenever it is awake, used or not. It is rounded up to whole slabs,
+    /// within the cap. The default is one slab.
     pub fn cache_floor(self, bytes: usize) -> Self {
         Self { cache_floor: bytes, ..self }
     }
@@ -157,111 +165,6 @@ impl ModelBuilder {
     pub fn load(mut self) -> Result<Model> {
         let model = std::mem::take(&mut self.engine).build()?.open(self)?;
         model.wake().map(|()| model)
-    }
-
-    pub(super) fn open_in(self, engine: &Engine) -> Result<Model> {
-        if self.engine != EngineBuilder::default() {
-            let cause = "the device, threads and memory limit of a model are those of its engine";
-            return Err(Error::invalid(cause));
-        }
-        Request::check_defaults(&self.defaults)?;
-        let backend = &engine.backend;
-        if let Some(kind) = self.kv_type.filter(|kind| !backend.cache_types().contains(&kind.0)) {
-            let known: Vec<_> = backend.cache_types().iter().map(ToString::to_string).collect();
-            let (device, known) = (backend.describe(), known.join(", "));
-            return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
-        }
-        let checkpoint = self.open(if self.offline { Fetch::Nothing } else { Fetch::Missing })?;
-        let Architecture { family, context, mut program } = model::build(&checkpoint)?;
-        within("the maximum context of this model", self.max_context, 2..=context)?;
-        if let Some(Quantization(quant)) = self.quantization {
-            model::quantise(&mut program, quant)?;
-        }
-        let (tokenizer, template) = text::load(&checkpoint)?;
-        let Some(Op::Head(head)) = program.ops.last_mut() else {
-            return Err(Error::checkpoint(format!("{} cannot generate text", self.source)));
-        };
-        if let Some(path) = &self.tokenizer {
-            // Padding and added tokens make the two differ, but only a little.
-            let (tokens, rows) = (tokenizer.len(), head.vocabulary);
-            if 4 * tokens.abs_diff(rows) > rows {
-                let path = path.display();
-                return Err(Error::invalid(format!(
-                    "the tokenizer {path} has {tokens} tokens, but the model has {rows}"
-                )));
-            }
-        }
-        head.vocabulary = head.vocabulary.min(tokenizer.len());
-        let vocabulary = head.vocabulary;
-
-        let options = StageOptions {
-            kv_type: self.kv_type.map(|kind| kind.0),
-            context: self.max_context.unwrap_or(context),
-            cache_floor: self.cache_floor,
-            cache_cap: self.cache_cap,
-            ..StageOptions::within(&engine.pool, &engine.host_pool, engine.ceiling.bytes())?
-        };
-        let stage = backend.prepare(&program, &options)?;
-        let (limits, needs) = (stage.limits(), stage.needs());
-        let defaults = self.defaults.or(checkpoint.generation().clone());
-        let info = ModelInfo {
-            family,
-            parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
-            weight_bytes: needs.weight_bytes,
-            vocabulary,
-            context: limits.context,
-            cache_tokens: limits.blocks * limits.block_tokens,
-            kv_type: KvType(stage.footprint().kv_type),
-            device: backend.describe(),
-            default_temperature: defaults.temperature,
-        };
-        self.log(&info, options.context);
-        if let settings @ [_, ..] = &defaults.in_words()[..] {
-            tracing::info!("where a request says nothing, the model sets {}", settings.join(", "));
-        }
-        let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
-        let cut_context = (limits.context < options.context).then(|| {
-            let whole = Bytes(needs.cache_bytes(options.context.div_ceil(limits.block_tokens)));
-            let most = Bytes(needs.cache_bytes(limits.blocks));
-            format!(": {} would need {whole} of cache, and {most} are available", options.context)
-        });
-        let calibrate = || calibration::step(limits, program.groups.len(), &tokenizer, vocabulary);
-        let calibration = stage.calibrates().then(calibrate).transpose()?;
-        let (name, floor_bytes, pinned) = (self.source.clone(), self.cache_floor, self.pinned);
-        let seat = engine.driver.seat(stage, Terms { name, floor_bytes, pinned, calibration })?;
-        if pinned {
-            seat.wake()?;
-        }
-        let tokenizer = tokenizer.into();
-        Ok(Model::new(Loaded {
-            info,
-            tokenizer,
-            template,
-            defaults,
-            stop_tokens,
-            cut_context,
-            seat,
-        }))
-    }
-
-    pub(super) fn open(&self, fetch: Fetch) -> Result<Checkpoint<'_>> {
-        let mut checkpoint = Checkpoint::fetching(&self.source, fetch, &*self.on_download)?;
-        self.tokenizer.iter().try_for_each(|path| checkpoint.use_tokenizer(path))?;
-        self.chat_template.iter().try_for_each(|path| checkpoint.use_chat_template(path))?;
-        Ok(checkpoint)
-    }
-
-    fn log(&self, info: &ModelInfo, wanted_context: usize) {
-        let ModelInfo { family, device, context, cache_tokens, kv_type, .. } = info;
-        tracing::info!(
-            "opened {} ({family}, {}) on {device}; context {context} tokens, {kv_type} cache for \
-             up to {cache_tokens}",
-            self.source,
-            Bytes(info.weight_bytes),
-        );
-        if *context < wanted_context {
-            tracing::warn!("memory cuts the context from {wanted_context} to {context} tokens");
-        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The description of a loaded model.
 
 use super::KvType;
+use super::context::Context;
 
 /// What a [`Model`](crate::Model) is, and where it runs.
 #[derive(Debug, Clone)]
@@ -9,8 +10,7 @@ pub struct ModelInfo {
     pub(super) parameters: usize,
     pub(super) weight_bytes: usize,
     pub(super) vocabulary: usize,
-    pub(super) context: usize,
-    pub(super) cache_tokens: usize,
+    pub(super) context: Context,
     pub(super) kv_type: KvType,
     pub(super) device: String,
     pub(super) default_temperature: Option<f32>,
@@ -37,14 +37,15 @@ impl ModelInfo {
         self.vocabulary
     }
 
-    /// The most tokens that a prompt and its answer can have together.
+    /// The most tokens that a prompt and its answer can have together. Where memory cuts it,
+    /// it changes as pinned models come and go.
     pub fn context(&self) -> usize {
-        self.context
+        self.context.tokens()
     }
 
     /// The most tokens that the cache can hold, over all requests.
     pub fn cache_tokens(&self) -> usize {
-        self.cache_tokens
+        self.context.cache_tokens()
     }
 
     /// The format of the cache.

@@ -3,13 +3,15 @@
 mod answer;
 mod builder;
 mod calibration;
+mod context;
 mod driver;
 mod event;
 mod formats;
+mod handle;
 mod info;
 pub mod inspect;
 mod model;
-mod pool;
+mod opening;
 mod request;
 mod usage;
 
@@ -17,8 +19,8 @@ pub use answer::Answer;
 pub use builder::ModelBuilder;
 pub use event::{Event, FinishReason, Summary, Token};
 pub use formats::{KvType, Quantization};
+pub use handle::{Engine, EngineBuilder, simulate_fault};
 pub use info::ModelInfo;
 pub use model::Model;
-pub use pool::{Engine, EngineBuilder};
 pub use request::Request;
 pub use usage::{MemoryUse, ModelMemory};

@@ -29,8 +29,6 @@ pub(super) struct Loaded {
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
     pub stop_tokens: Vec<u32>,
-    /// If memory cut the context: why it is no longer.
-    pub cut_context: Option<String>,
     pub seat: Seat,
 }
 
@@ -57,10 +55,11 @@ impl Model {
 
     /// False once a fault of the device has stopped the engine.
     pub fn is_healthy(&self) -> bool {
-        self.0.seat.is_running()
+        self.0.seat.is_healthy()
     }
 
     /// Makes room for the model and reads its weights, unless it is awake. A request does the same.
+    /// Its idle time starts anew.
     pub fn wake(&self) -> Result<()> {
         self.0.seat.wake()
     }
@@ -174,26 +173,29 @@ impl Model {
     /// Refuses a text that cannot possibly fit before spending seconds on its tokens.
     fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
         let fewest = self.0.tokenizer.fewest_tokens(text);
-        if fewest > self.info().context {
-            return Err(self.too_long(format!("the prompt has at least {fewest} tokens")));
+        if fewest > self.info().context() {
+            return Err(self.too_long(fewest, format!("the prompt has at least {fewest} tokens")));
         }
         self.tokenize(text, add_special)
     }
 
     fn room_after(&self, prompt: usize, needed: usize) -> Result<usize> {
-        match self.info().context.checked_sub(prompt) {
+        let total = prompt.saturating_add(needed);
+        match self.info().context().checked_sub(prompt) {
             Some(room) if room >= needed => Ok(room),
-            Some(_) => Err(self.too_long(format!(
-                "the prompt has {prompt} tokens and the answer needs {needed} more"
-            ))),
-            None => Err(self.too_long(format!("the prompt has {prompt} tokens"))),
+            Some(_) => Err(self.too_long(
+                total,
+                format!("the prompt has {prompt} tokens and the answer needs {needed} more"),
+            )),
+            None => Err(self.too_long(total, format!("the prompt has {prompt} tokens"))),
         }
     }
 
-    fn too_long(&self, need: String) -> Error {
-        let context = self.info().context;
+    fn too_long(&self, tokens: usize, need: String) -> Error {
+        let context = self.info().context();
         let message = format!("{need}, but the model's maximum context length is {context} tokens");
-        Error::new(ErrorKind::ContextLength, message + self.0.cut_context.as_deref().unwrap_or(""))
+        let shortage = self.info().context.shortage(tokens).map(|why| format!(": {why}"));
+        Error::new(ErrorKind::ContextLength, message + &shortage.unwrap_or_default())
     }
 
     fn check_tokens(&self, place: &str, tokens: impl Iterator<Item = u32>) -> Result<()> {

@@ -163,5 +163,39 @@ fn a_request_beyond_the_cap_is_told_the_bytes() {
     let model = engine.open(Model::builder("random:llama-3-8b").cache_cap(2 << 20)).unwrap();
     let error = model.generate(&Request::tokens(vec![5; 17])).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ContextLength);
-    assert!(error.to_string().contains("of cache, and 2.0 MiB are available"), "{error}");
+    let sizes = "18 tokens would need 4.0 MiB of cache, and 2.0 MiB are available";
+    assert!(error.to_string().ends_with(sizes), "{error}");
+}
+
+#[test]
+fn a_pinned_model_cuts_the_context_of_another_while_it_is_there() {
+    let engine = on(Device::Cpu).memory_limit(20 << 30).build().unwrap();
+    let large = engine.open(Model::builder("random:llama-3-8b").max_context(4096)).unwrap();
+    let spare_bytes = large.info().cache_tokens() * (128 << 10);
+    drop((large, engine));
+
+    let engine = on(Device::Cpu).memory_limit((20 << 30) - spare_bytes + (32 << 20));
+    let engine = engine.build().unwrap();
+    let large = engine.open(Model::builder("random:llama-3-8b").name("large")).unwrap();
+    assert_eq!(large.info().context(), 256);
+    let error = engine.open(named("llama").pinned(true).cache_floor(32 << 20)).unwrap_err();
+    assert!(error.to_string().contains("cannot be pinned: then large needs"), "{error}");
+    let pinned = engine.open(named("llama").pinned(true).cache_floor(16 << 20)).unwrap();
+    assert!((16..128).contains(&large.info().context()));
+    let error = large.generate(&Request::tokens(vec![5; 127])).unwrap_err();
+    assert!(error.to_string().contains("128 tokens would need 16.0 MiB"), "{error}");
+    drop(pinned);
+    assert_eq!((committed(&engine), large.info().context()), (0, 256));
+}
+
+#[test]
+fn weights_that_a_pinned_model_has_count_once() {
+    let both = |engine: &Engine| {
+        let models =
+            [true, false].map(|pinned| engine.open(named("llama").pinned(pinned)).unwrap());
+        models[1].wake().unwrap();
+        committed(engine)
+    };
+    let limit = both(&on(Device::Cpu).build().unwrap());
+    assert_eq!(both(&on(Device::Cpu).memory_limit(limit).build().unwrap()), limit);
 }

@@ -19,24 +19,30 @@ const SLACK_TIME: Duration = Duration::from_secs(2);
 /// The most that the pool may have.
 pub struct Ceiling {
     bytes: AtomicUsize,
+    highest: AtomicUsize,
     /// The device whose free memory it follows, and what it leaves of that to others.
     follows: Option<(Arc<dyn Backend>, usize)>,
 }
 
 impl Ceiling {
     pub fn fixed(bytes: usize) -> Self {
-        Self { bytes: bytes.into(), follows: None }
+        Self { bytes: bytes.into(), highest: bytes.into(), follows: None }
     }
 
     pub fn following(backend: Arc<dyn Backend>) -> Result<Self> {
         let free = backend.free_bytes()?;
         // Graphs, tokenizers, requests and a desktop need some room too.
         let margin = (free / 20).max((384 << 20).min(free / 4));
-        Ok(Self { bytes: (free - margin).into(), follows: Some((backend, margin)) })
+        Ok(Self { follows: Some((backend, margin)), ..Self::fixed(free - margin) })
     }
 
     pub fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// The most that it has been. Contexts go by this, so that a passing shortage cuts none.
+    pub fn highest(&self) -> usize {
+        self.highest.load(Ordering::Relaxed)
     }
 
     pub fn is_fixed(&self) -> bool {
@@ -47,6 +53,7 @@ impl Ceiling {
         if let Some((backend, margin)) = &self.follows {
             let bytes = (committed + backend.free_bytes()?).saturating_sub(*margin);
             self.bytes.store(bytes, Ordering::Relaxed);
+            self.highest.fetch_max(bytes, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -116,6 +123,7 @@ impl Worker {
             self.commons.ceiling.update(self.commons.pool.statistics().committed_bytes())?;
         }
         self.commons.pool.set_limit(self.commons.ceiling.bytes());
+        self.update_allowances();
         self.make_room(0, Claim::Rather(f64::INFINITY))?;
         for index in 0..self.tenants.len() {
             self.give_back(index)?;

@@ -12,15 +12,16 @@ mod tenant;
 mod tests;
 mod worker;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 
 pub use chores::Ceiling;
+pub use refusal::Allowance;
 use tenant::Tenant;
 pub use tenant::Terms;
 use worker::Worker;
@@ -58,7 +59,7 @@ enum Command {
     Add(Box<Tenant>, Reply<()>),
     For(TenantId, Order),
     Report(Reply<MemoryUse>),
-    Stop,
+    Stop(Result<()>),
 }
 
 enum Order {
@@ -77,34 +78,48 @@ pub struct Driver {
     inbox: Sender<Command>,
     thread: Option<JoinHandle<()>>,
     tenants_added: AtomicU64,
+    fault: Arc<OnceLock<Error>>,
 }
 
 /// One model's place with a driver. Dropping it frees the model's memory.
 pub struct Seat {
     driver: Arc<Driver>,
     id: TenantId,
+    allowance: Allowance,
 }
 
 impl Driver {
     pub fn start(commons: Commons) -> Result<Arc<Self>> {
         let (inbox, commands) = mpsc::channel();
         let worker = Worker::new(commons, inbox.clone());
+        let fault = Arc::new(OnceLock::new());
+        let record = Arc::clone(&fault);
         let thread = thread::Builder::new()
             .name("orihon-engine".into())
-            .spawn(move || worker.run(&commands))
+            .spawn(move || worker.run(commands, &record))
             .map_err(|e| Error::device(format!("cannot start the engine's thread: {e}")))?;
-        Ok(Arc::new(Self { inbox, thread: Some(thread), tenants_added: AtomicU64::new(0) }))
+        Ok(Arc::new(Self { inbox, thread: Some(thread), tenants_added: AtomicU64::new(0), fault }))
     }
 
     /// The stage is asleep. It is refused if it can never wake.
     pub fn seat(self: &Arc<Self>, stage: Box<dyn Stage>, terms: Terms) -> Result<Seat> {
         let id = self.tenants_added.fetch_add(1, Ordering::Relaxed);
-        self.ask(|reply| Command::Add(Box::new(Tenant::new(id, stage, terms)), reply))?;
-        Ok(Seat { driver: self.clone(), id })
+        let tenant = Box::new(Tenant::new(id, stage, terms));
+        let allowance = tenant.allowance.clone();
+        self.ask(|reply| Command::Add(tenant, reply))?;
+        Ok(Seat { driver: self.clone(), id, allowance })
     }
 
     pub fn memory(&self) -> Result<MemoryUse> {
         self.ask(Command::Report)
+    }
+
+    pub fn fault(&self) -> Option<Error> {
+        self.fault.get().cloned()
+    }
+
+    pub fn fail(&self, error: Error) {
+        _ = self.send(Command::Stop(Err(error)));
     }
 
     fn send(&self, command: Command) -> Result<()> {
@@ -119,11 +134,12 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// Waits for the thread, so that all memory is free afterwards.
+    /// Waits for the thread, so that all memory is free afterwards. A faulty device may never
+    /// let it end.
     fn drop(&mut self) {
-        _ = self.send(Command::Stop);
-        if let Some(Err(_)) = self.thread.take().map(JoinHandle::join) {
-            tracing::error!("the engine's thread had panicked");
+        _ = self.send(Command::Stop(Ok(())));
+        if self.fault().is_none() {
+            _ = self.thread.take().map(JoinHandle::join);
         }
     }
 }
@@ -154,8 +170,12 @@ impl Seat {
         self.ask(Order::Report)
     }
 
-    pub fn is_running(&self) -> bool {
-        self.driver.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+    pub fn allowance(&self) -> Allowance {
+        self.allowance.clone()
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.driver.fault().is_none()
     }
 
     fn ask<T>(&self, order: fn(Reply<T>) -> Order) -> Result<T> {
@@ -170,5 +190,5 @@ impl Drop for Seat {
 }
 
 pub fn stopped() -> Error {
-    Error::device("the engine has stopped after a fault of its device; load the model again")
+    Error::device("the engine has stopped after a fault of its device")
 }

@@ -1,29 +1,84 @@
-//! Telling a model or a job that its memory will not come.
+//! What the pinned models leave, and telling a model or a job that its memory will not come.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::tenant::{State, Tenant};
 use super::worker::Worker;
-use crate::backend::Footprint;
 use crate::memory::Bytes;
 use crate::{Error, Result};
 
 /// A model gives up on a job after this many times the patience without any progress.
 const GIVING_UP: u32 = 12;
 
+/// The most blocks that a model can have beside the pinned ones. The driver keeps it current.
+#[derive(Debug, Clone, Default)]
+pub struct Allowance(Arc<AtomicUsize>);
+
+impl Allowance {
+    pub fn blocks(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Tenant {
+    fn floor_bytes(&self) -> usize {
+        self.needs.cache_bytes(self.floor_blocks())
+    }
+}
+
 impl Worker {
+    /// Refuses a model that could never wake, or that would pin memory which another one needs.
+    pub fn add(&mut self, tenant: Tenant) -> Result<()> {
+        self.check_fit(&tenant)?;
+        let (name, pinned) = (tenant.terms.name.clone(), tenant.terms.pinned);
+        self.tenants.push(tenant);
+        let limit = self.commons.ceiling.highest();
+        let mut affected = self.tenants.iter().filter(|other| pinned && !other.closed);
+        if let Err(error) = affected.try_for_each(|t| self.check_room(t, t.floor_bytes(), limit)) {
+            self.tenants.pop();
+            return Err(Error::out_of_memory(format!("{name} cannot be pinned: then {error}")));
+        }
+        self.update_allowances();
+        Ok(())
+    }
+
+    pub fn update_allowances(&self) {
+        for tenant in &self.tenants {
+            let (pinned, own) = self.fixed_bytes(tenant);
+            let room = self.commons.ceiling.highest().saturating_sub(pinned + own);
+            let blocks = tenant.needs.blocks_within(room).min(tenant.scheduler.usage().most);
+            tenant.allowance.0.store(blocks, Ordering::Relaxed);
+        }
+    }
+
+    /// What the other pinned models never give up, and the weights and buffers that this one adds.
+    fn fixed_bytes(&self, tenant: &Tenant) -> (usize, usize) {
+        let is_fixed = |t: &&Tenant| t.terms.pinned && !t.closed && t.id != tenant.id;
+        let (mut weights, mut rest) = (BTreeMap::new(), 0);
+        for other in self.tenants.iter().filter(is_fixed) {
+            weights.insert(other.parting.weights_id, other.needs.weight_bytes);
+            rest += other.needs.buffer_bytes + other.floor_bytes();
+        }
+        let shares = weights.contains_key(&tenant.parting.weights_id);
+        let own = tenant.needs.buffer_bytes + if shares { 0 } else { tenant.needs.weight_bytes };
+        (weights.values().sum::<usize>() + rest, own)
+    }
+
     /// Fails if the model could not go on even if all others made way as far as they ever do.
-    pub fn check_fit(&self, tenant: &Tenant) -> Result<()> {
-        let is_fixed = |other: &&Tenant| other.terms.pinned && other.state == State::Awake;
-        let others = self.tenants.iter().filter(is_fixed).filter(|other| other.id != tenant.id);
-        let floor = |tenant: &Tenant| tenant.needs.cache_bytes(tenant.floor_blocks());
-        let pinned: usize = others.map(|other| other.footprint().awake_bytes + floor(other)).sum();
-        let Footprint { awake_bytes, cache_bytes, missing_bytes, .. } = tenant.footprint();
-        let needed = match tenant.state {
-            State::Awake => awake_bytes + cache_bytes + tenant.refused.unwrap_or(0),
-            _ => missing_bytes + floor(tenant),
+    fn check_fit(&self, tenant: &Tenant) -> Result<()> {
+        let cache_bytes = match tenant.state {
+            State::Awake => tenant.footprint().cache_bytes + tenant.refused.unwrap_or(0),
+            _ => tenant.floor_bytes(),
         };
-        let available = self.commons.ceiling.bytes().saturating_sub(pinned);
+        self.check_room(tenant, cache_bytes, self.commons.ceiling.bytes())
+    }
+
+    fn check_room(&self, tenant: &Tenant, cache_bytes: usize, limit: usize) -> Result<()> {
+        let (pinned, own) = self.fixed_bytes(tenant);
+        let (needed, available) = (own + cache_bytes, limit.saturating_sub(pinned));
         if needed <= available {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::{Client, Reply, TenantId};
+use super::{Allowance, Client, Reply, TenantId};
 use crate::backend::{Footprint, Needs, Stage};
 use crate::engine::ModelMemory;
 use crate::ops::Step;
@@ -34,6 +34,7 @@ pub struct Tenant {
     pub id: TenantId,
     pub terms: Terms,
     pub needs: Needs,
+    pub allowance: Allowance,
     pub state: State,
     /// Absent while the `helper` wakes it or puts it to sleep.
     pub stage: Option<Box<dyn Stage>>,
@@ -70,6 +71,7 @@ impl Tenant {
         Self {
             id,
             terms,
+            allowance: Allowance::default(),
             state: State::Asleep,
             parting: stage.footprint(),
             scheduler: Scheduler::new(stage.limits(), needs.layouts.len()),
@@ -114,10 +116,10 @@ impl Tenant {
         self.stage.is_some() && self.scheduler.steps_in_flight() == 0
     }
 
-    /// At least one slab, so that a short request always finds room.
+    /// Whole slabs and at least one, so that a short request always finds room.
     pub fn floor_blocks(&self) -> usize {
-        let blocks = self.needs.blocks_within(self.terms.floor_bytes).max(self.needs.rounded(1));
-        blocks.min(self.scheduler.usage().most)
+        let too_few = self.needs.blocks_within(self.terms.floor_bytes.saturating_sub(1));
+        self.needs.rounded(too_few + 1).min(self.scheduler.usage().most)
     }
 
     /// The blocks that others cannot take.
@@ -196,6 +198,16 @@ impl Tenant {
         while self.has_work() {
             self.fail_oldest(error);
         }
+    }
+
+    /// Answers all who wait, and leaves the scheduler alone: it may be half way through a step.
+    pub fn abandon(&mut self, error: &Error) {
+        for client in std::mem::take(&mut self.clients).into_values() {
+            _ = client.unbounded_send(Err(error.clone()));
+        }
+        let wakers = self.wakers.drain(..).chain(self.modest_wakers.drain(..));
+        wakers.for_each(|waker| _ = waker.send(Err(error.clone())));
+        self.sleepers.drain(..).for_each(|sleeper| _ = sleeper.send(Err(error.clone())));
     }
 }
 

@@ -1,5 +1,7 @@
 //! The driver's loop: take commands, choose a model, run its steps.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -39,11 +41,16 @@ impl Worker {
         Self { commons, inbox, tenants, reports, started, ticked_at, trimmed, slice_end, clock }
     }
 
-    pub fn run(mut self, commands: &Receiver<Command>) {
-        if let Err(error) = self.serve(commands) {
-            tracing::error!("the engine stops: {error}");
-            self.tenants.iter_mut().for_each(|tenant| tenant.fail_all(&error));
-        }
+    /// After a fault all who wait are answered before any stage is dropped, which could hang.
+    pub fn run(mut self, commands: Receiver<Command>, fault: &OnceLock<Error>) {
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve(&commands)));
+        let panicked = |_| Error::device("the engine's thread panicked");
+        let Err(error) = served.map_err(panicked).flatten() else { return };
+        tracing::error!("the engine stops: {error}");
+        fault.get_or_init(|| error.clone());
+        self.reports.clear();
+        self.tenants.iter_mut().for_each(|tenant| tenant.abandon(&error));
+        drop(commands);
     }
 
     /// An error here is beyond repair.
@@ -52,12 +59,9 @@ impl Worker {
         loop {
             for command in commands.recv_timeout(pause).into_iter().chain(commands.try_iter()) {
                 match command {
-                    Command::Add(tenant, reply) => {
-                        _ = reply
-                            .send(self.check_fit(&tenant).map(|()| self.tenants.push(*tenant)));
-                    }
+                    Command::Add(tenant, reply) => _ = reply.send(self.add(*tenant)),
                     Command::Report(reply) => self.reports.push(reply),
-                    Command::Stop => return Ok(()),
+                    Command::Stop(outcome) => return outcome,
                     Command::For(id, order) => {
                         let index = self.tenants.iter().position(|tenant| tenant.id == id);
                         self.take(index.expect("a seat has its tenant"), order)?;
@@ -83,7 +87,10 @@ impl Worker {
                 }
                 tenant.accept(jobs);
             }
-            Order::Wake(reply) => tenant.wakers.push(reply),
+            Order::Wake(reply) => {
+                tenant.used_at = Instant::now();
+                tenant.wakers.push(reply);
+            }
             Order::WakeIfRoom(reply) => tenant.modest_wakers.push(reply),
             Order::Sleep(reply) if tenant.terms.pinned => {
                 let cause = format!("{} is pinned, so it never sleeps", tenant.terms.name);
@@ -92,7 +99,10 @@ impl Worker {
             Order::Sleep(reply) => tenant.sleepers.push(reply),
             Order::Report(reply) => _ = reply.send(Ok(tenant.report())),
             Order::Return(stage, done) => return self.take_back(index, stage, done),
-            Order::Close => tenant.closed = true,
+            Order::Close => {
+                tenant.closed = true;
+                self.update_allowances();
+            }
         }
         Ok(())
     }

@@ -21,6 +21,8 @@ pub enum Call {
     Wake,
     Grow,
     Submit,
+    Wait,
+    Sleep,
 }
 
 /// Each fails the next call of its kind.
@@ -88,6 +90,7 @@ impl Stage for Fake {
     fn footprint(&self) -> Footprint {
         let weight_bytes = self.weights.as_ref().map_or(0, Charge::bytes);
         Footprint {
+            weights_id: self.store.region.start(),
             weight_bytes,
             cache_bytes: self.store.committed_bytes(),
             awake_bytes: weight_bytes,
@@ -116,8 +119,7 @@ impl Stage for Fake {
 
     fn sleep(&mut self) -> Result<()> {
         assert!(self.awake && self.results.is_empty());
-        self.give_up();
-        Ok(())
+        self.fault(Call::Sleep).map(|()| self.give_up())
     }
 
     fn resize_cache(&mut self, blocks: usize, _: &[Move]) -> Result<()> {
@@ -140,6 +142,6 @@ impl Stage for Fake {
 
     fn wait(&mut self) -> Result<Vec<Outcome>> {
         thread::sleep(self.step_time);
-        Ok(self.results.pop_front().unwrap())
+        self.fault(Call::Wait).map(|()| self.results.pop_front().unwrap())
     }
 }

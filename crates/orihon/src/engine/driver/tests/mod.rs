@@ -1,6 +1,8 @@
 //! Who gets memory and time, among stages that compute nothing.
 
 mod fake;
+mod faults;
+mod pinned;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -152,22 +154,6 @@ fn busy_models_share_the_time_and_not_the_steps() {
 }
 
 #[test]
-fn a_pinned_model_stays_and_what_cannot_fit_beside_it_is_told_both_sizes() {
-    let rig = Rig::new(2 * WEIGHT_UNITS + 8);
-    let terms = Terms { pinned: true, floor_bytes: 4 * UNIT, ..Terms::default() };
-    let (pinned, other) = (rig.custom(terms, Duration::ZERO).0, rig.model());
-    pinned.wake().unwrap();
-    assert_eq!(pinned.sleep().unwrap_err().kind(), ErrorKind::InvalidInput);
-    let refusal = finish(start(&other, 0, 22, 1)).unwrap_err().to_string();
-    assert!(refusal.contains("needs 2.0 MiB") && refusal.contains("896.0 KiB"), "{refusal}");
-    assert_eq!(cached(&other, 0, 4), 0);
-    assert_eq!(pinned.memory().unwrap().cache_bytes, 4 * UNIT);
-    let greedy = Terms { floor_bytes: 5 * UNIT, ..Terms::default() };
-    let refusal = rig.driver.seat(Box::new(Fake::new(&rig.pool)), greedy).err().unwrap();
-    assert!(refusal.to_string().contains("beside the pinned models"), "{refusal}");
-}
-
-#[test]
 fn models_that_can_only_trade_places_give_up_in_the_end() {
     let rig = Rig::with(3 * WEIGHT_UNITS, |commons| commons.patience = Duration::from_millis(30));
     let _taken =
@@ -214,41 +200,15 @@ fn an_idle_model_gives_back_its_prefixes_down_to_its_floor_or_its_weights() {
 }
 
 #[test]
-fn a_failed_wake_fails_its_jobs_and_leaves_the_accounts() {
-    let (rig, error) = (Rig::new(100), Error::checkpoint("the file is cut"));
-    let (seat, faults) =
-        rig.custom(Terms { floor_bytes: 9 * UNIT, ..Terms::default() }, Duration::ZERO);
-    faults.lock().unwrap().push((Call::Wake, error.clone()));
-    assert_eq!(finish(start(&seat, 0, 2, 1)), Err(error));
-    assert_eq!((rig.units(), cached(&seat, 0, 2)), (0, 0));
-}
-
-#[test]
-fn a_job_waits_out_memory_that_another_process_has_taken() {
-    let rig = Rig::new(100);
-    let (seat, faults) = rig.custom(Terms::default(), Duration::ZERO);
-    let taken = |call| (call, Error::out_of_memory("taken"));
-    faults.lock().unwrap().extend([Call::Claim, Call::Grow, Call::Wake].map(taken));
-    assert_eq!(finish(start(&seat, 0, 5, 3)), Ok((3, 0)));
-    assert_eq!(*faults.lock().unwrap(), []);
-}
-
-#[test]
-fn the_engine_outlives_a_step_without_memory_and_trusts_none_of_its_blocks() {
-    let (rig, error) = (Rig::new(100), Error::out_of_memory("taken"));
-    let (seat, faults) = rig.custom(Terms::default(), Duration::ZERO);
-    faults.lock().unwrap().push((Call::Submit, error.clone()));
-    assert_eq!(finish(start(&seat, 0, 5, 1)), Err(error));
-    assert_eq!(cached(&seat, 0, 5), 0);
-}
-
-#[test]
-fn a_fault_of_the_device_fails_this_request_and_all_later_ones() {
-    let (rig, error) = (Rig::new(100), Error::device("illegal address"));
-    let (seat, faults) = rig.custom(Terms::default(), Duration::ZERO);
-    faults.lock().unwrap().push((Call::Submit, error.clone()));
-    assert_eq!(finish(start(&seat, 0, 5, 1)), Err(error));
-    assert_eq!(seat.wake(), Err(stopped()));
+fn waking_a_model_that_is_awake_starts_its_idle_time_anew() {
+    let rig = Rig::with(100, |commons| commons.sleep_idle = 3 * chores::TICK);
+    let seat = rig.model();
+    seat.wake().unwrap();
+    for _ in 0..25 {
+        thread::sleep(chores::TICK / 5);
+        assert_eq!(awake([&seat]), [true]);
+        seat.wake().unwrap();
+    }
 }
 
 proptest! {

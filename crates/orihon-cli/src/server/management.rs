@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use serde_json::{Value, json};
 
 use super::body::Body;
+use super::offer::Served;
 use super::{Catalog, Failure, Offer, Result, apart, loading};
 
 type Shared = State<Arc<Catalog>>;
@@ -52,11 +53,16 @@ pub async fn memory(State(catalog): Shared) -> Result<Json<Value>> {
     apart(move || {
         let models =
             catalog.offers().iter().map(|offer| state(offer)).collect::<Result<Value>>()?;
+        let leaving =
+            catalog.leaving().into_iter().map(|served| entry(&served.name, Some(&served)));
+        let unloading = leaving.collect::<Result<Value>>()?;
         let pool = catalog.engine.memory()?;
         Ok(Json(json!({
             "limit_bytes": pool.limit_bytes(),
             "committed_bytes": pool.committed_bytes(),
+            "host_bytes": pool.host_bytes(),
             "models": models,
+            "unloading": unloading,
         })))
     })
     .await
@@ -98,9 +104,18 @@ pub async fn wake(State(catalog): Shared, command: Command) -> Result<Json<Value
 }
 
 fn state(offer: &Offer) -> Result<Value> {
-    let memory = offer.served().map(|served| served.model.memory()).transpose()?;
-    let (awake, weights, cache) =
-        memory.map_or((false, 0, 0), |m| (m.is_awake(), m.weight_bytes(), m.cache_bytes()));
-    let state = if awake { "awake" } else { "asleep" };
-    Ok(json!({"name": offer.name, "state": state, "weight_bytes": weights, "cache_bytes": cache}))
+    let mut entry = entry(&offer.name, offer.served())?;
+    entry["pinned"] = (offer.settings.pinned == Some(true)).into();
+    Ok(entry)
+}
+
+fn entry(name: &str, served: Option<&Arc<Served>>) -> Result<Value> {
+    let memory = served.map(|served| served.model.memory()).transpose()?;
+    Ok(json!({
+        "name": name,
+        "state": if memory.is_some_and(|m| m.is_awake()) { "awake" } else { "asleep" },
+        "weight_bytes": memory.map_or(0, |m| m.weight_bytes()),
+        "cache_bytes": memory.map_or(0, |m| m.cache_bytes()),
+        "host_bytes": memory.map_or(0, |m| m.host_bytes()),
+    }))
 }

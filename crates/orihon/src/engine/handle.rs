@@ -9,7 +9,7 @@ use super::{MemoryUse, Model, ModelBuilder};
 use crate::backend::{self, Backend};
 use crate::device::host;
 use crate::memory::Pool;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// A prefix costs far more to get back than weights do, so it stays for longer.
 const CACHE_IDLE: Duration = Duration::from_secs(30 * 60);
@@ -58,6 +58,12 @@ impl Engine {
     /// What all models take together. It waits for the step that is running.
     pub fn memory(&self) -> Result<MemoryUse> {
         self.driver.memory()
+    }
+
+    /// The fault of the device that has stopped the engine for good, if there was one. All running
+    /// and later requests fail.
+    pub fn fault(&self) -> Option<Error> {
+        self.driver.fault()
     }
 }
 
@@ -118,6 +124,11 @@ impl EngineBuilder {
         })?;
         Ok(Engine { backend, pool, host_pool, ceiling, driver })
     }
+}
+
+/// Stops an engine as a fault of its device would, to test what is built on it.
+pub fn simulate_fault(engine: &Engine) {
+    engine.driver.fail(Error::device("a simulated fault"));
 }
 
 impl fmt::Debug for Engine {

@@ -1,0 +1,114 @@
+//! From a model's options to its seat in an engine.
+
+use super::context::Context;
+use super::driver::Terms;
+use super::model::{Loaded, Model};
+use super::request::within;
+use super::{
+    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, calibration,
+};
+use crate::backend::StageOptions;
+use crate::checkpoint::{Checkpoint, Fetch};
+use crate::error::require;
+use crate::memory::Bytes;
+use crate::model::{self, Architecture};
+use crate::ops::Op;
+use crate::{Error, Result, text};
+
+impl ModelBuilder {
+    pub(super) fn open_in(self, engine: &Engine) -> Result<Model> {
+        if self.engine != EngineBuilder::default() {
+            let cause = "the device, threads and memory limit of a model are those of its engine";
+            return Err(Error::invalid(cause));
+        }
+        Request::check_defaults(&self.defaults)?;
+        let backend = &engine.backend;
+        if let Some(kind) = self.kv_type.filter(|kind| !backend.cache_types().contains(&kind.0)) {
+            let known: Vec<_> = backend.cache_types().iter().map(ToString::to_string).collect();
+            let (device, known) = (backend.describe(), known.join(", "));
+            return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
+        }
+        let checkpoint = self.open(if self.offline { Fetch::Nothing } else { Fetch::Missing })?;
+        let Architecture { family, context, mut program } = model::build(&checkpoint)?;
+        within("the maximum context of this model", self.max_context, 2..=context)?;
+        let ceiling = self.context_ceiling.unwrap_or(context);
+        require!(ceiling >= 2, "the maximum context must be at least 2 tokens, not {ceiling}");
+        if let Some(Quantization(quant)) = self.quantization {
+            model::quantise(&mut program, quant)?;
+        }
+        let (tokenizer, template) = text::load(&checkpoint)?;
+        let Some(Op::Head(head)) = program.ops.last_mut() else {
+            return Err(Error::checkpoint(format!("{} cannot generate text", self.name)));
+        };
+        if let Some(path) = &self.tokenizer {
+            // Padding and added tokens make the two differ, but only a little.
+            let (tokens, rows) = (tokenizer.len(), head.vocabulary);
+            if 4 * tokens.abs_diff(rows) > rows {
+                let path = path.display();
+                return Err(Error::invalid(format!(
+                    "the tokenizer {path} has {tokens} tokens, but the model has {rows}"
+                )));
+            }
+        }
+        head.vocabulary = head.vocabulary.min(tokenizer.len());
+        let vocabulary = head.vocabulary;
+
+        let options = StageOptions {
+            kv_type: self.kv_type.map(|kind| kind.0),
+            context: self.max_context.unwrap_or(context).min(ceiling),
+            cache_floor: self.cache_floor,
+            cache_cap: self.cache_cap,
+            ..StageOptions::within(&engine.pool, &engine.host_pool, engine.ceiling.highest())?
+        };
+        let stage = backend.prepare(&program, &options)?;
+        let (limits, needs) = (stage.limits(), stage.needs().clone());
+        let kv_type = KvType(stage.footprint().kv_type);
+        let calibrate = || calibration::step(limits, program.groups.len(), &tokenizer, vocabulary);
+        let calibration = stage.calibrates().then(calibrate).transpose()?;
+        let (name, floor_bytes, pinned) = (self.name.clone(), self.cache_floor, self.pinned);
+        let seat = engine.driver.seat(stage, Terms { name, floor_bytes, pinned, calibration })?;
+
+        let defaults = self.defaults.or(checkpoint.generation().clone());
+        let info = ModelInfo {
+            family,
+            parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
+            weight_bytes: needs.weight_bytes,
+            vocabulary,
+            context: Context::new(options.context, limits, needs, seat.allowance()),
+            kv_type,
+            device: backend.describe(),
+            default_temperature: defaults.temperature,
+        };
+        self.log(&info, options.context);
+        if let settings @ [_, ..] = &defaults.in_words()[..] {
+            let (name, settings) = (&self.name, settings.join(", "));
+            tracing::info!("{name}: where a request says nothing, the model sets {settings}");
+        }
+        if pinned {
+            seat.wake()?;
+        }
+        let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
+        let tokenizer = tokenizer.into();
+        Ok(Model::new(Loaded { info, tokenizer, template, defaults, stop_tokens, seat }))
+    }
+
+    pub(super) fn open(&self, fetch: Fetch) -> Result<Checkpoint<'_>> {
+        let mut checkpoint = Checkpoint::fetching(&self.source, fetch, &*self.on_download)?;
+        self.tokenizer.iter().try_for_each(|path| checkpoint.use_tokenizer(path))?;
+        self.chat_template.iter().try_for_each(|path| checkpoint.use_chat_template(path))?;
+        Ok(checkpoint)
+    }
+
+    fn log(&self, info: &ModelInfo, wanted_context: usize) {
+        let ModelInfo { family, device, kv_type, .. } = info;
+        let (name, context, cache_tokens) = (&self.name, info.context(), info.cache_tokens());
+        tracing::info!(
+            "opened {name} ({family}, {}) on {device}; context {context} tokens, {kv_type} \
+             cache for up to {cache_tokens}",
+            Bytes(info.weight_bytes),
+        );
+        if context < wanted_context {
+            tracing::warn!("memory cuts the context of {name} from {wanted_context} to {context}");
+        }
+    }
+}
