@@ -10,6 +10,8 @@
 mod checkpoint;
 #[path = "../../crates/orihon/src/error.rs"]
 mod error;
+#[path = "../../crates/orihon/src/lock.rs"]
+mod lock;
 #[path = "../../crates/orihon/src/model/mod.rs"]
 mod model;
 #[path = "../../crates/orihon/src/ops/mod.rs"]

@@ -21,13 +21,16 @@ impl Info {
         let Description { family, layers, context, kv_type, token_bytes, .. } = description;
         let Description { path, parameters, formats, chat_template, defaults, .. } = description;
         let weights = Bytes(formats.iter().map(|(_, bytes)| bytes).sum());
+        let widened = description.widened_bytes.map_or_else(String::new, |bytes| {
+            format!("; {} on the CPU, which widens fp8 to bf16", Bytes(bytes))
+        });
         let formats = formats.iter().map(|(name, bytes)| format!("{name} {}", Bytes(*bytes)));
         let (one, all) = (Bytes(token_bytes), Bytes(token_bytes.saturating_mul(context)));
         let rows = [
             ("Path", path.map_or("none".into(), |path| path.display().to_string())),
             ("Family", format!("{family}, {layers} layers")),
             ("Parameters", count(parameters)),
-            ("Weights", format!("{weights} ({})", Vec::from_iter(formats).join(", "))),
+            ("Weights", format!("{weights} ({}){widened}", Vec::from_iter(formats).join(", "))),
             ("Context", format!("{context} tokens")),
             ("Cache", format!("{one} for each token in {kv_type}, {all} for the whole context")),
             ("Vocabulary", format!("{} tokens", description.vocabulary)),

@@ -45,7 +45,7 @@ pub struct LoadOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub struct CheckpointOptions {
-    /// Quantise floating-point weights as they load: q8_0, q4_0 or q4_k
+    /// Quantise floating-point weights as they load: fp8, q8_0, q4_0 or q4_k
     #[arg(long, value_name = "TYPE")]
     quantize: Option<Quantization>,
     /// The cache's format: f16, bf16, fp8, or on the CPU f32 or q8_0 [default: f16 on the CPU, the weights' on a GPU]

@@ -142,6 +142,8 @@ fn info_gives_the_formats_and_the_memory() {
     let text = info(&[QWEN3, "--quantize=q8_0", "--kv-type=q8_0"]);
     assert!(text.contains("(q8_0 294.5 KiB)") && text.contains("1.1 KiB for each"), "{text}");
     assert!(info(&["random:llama-3-8b"]).contains("8.03 billion"));
+    let text = info(&[QWEN3, "--quantize=fp8"]);
+    assert!(text.contains("(fp8 ") && text.contains("554.4 KiB on the CPU"), "{text}");
 }
 
 #[test]

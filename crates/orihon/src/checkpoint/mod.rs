@@ -12,6 +12,7 @@ mod inventory;
 mod json;
 mod locate;
 mod ollama;
+mod quantised;
 mod random;
 mod safetensors;
 mod text_files;
@@ -30,6 +31,7 @@ pub use gguf::{Method, TokenKind, TokenList};
 pub use hub::{Download, Fetch};
 pub use inventory::{LocalModel, local_models};
 pub use json::Json;
+pub use quantised::Scheme;
 pub use text_files::{SpecialTokens, TokenizerSource};
 pub use weights::Weights;
 

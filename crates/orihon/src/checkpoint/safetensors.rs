@@ -67,11 +67,12 @@ fn read_header(path: &Path) -> Result<BTreeMap<String, Stored>> {
             Dtype::F32 => Ok(Element::F32),
             Dtype::F16 => Ok(Element::F16),
             Dtype::BF16 => Ok(Element::Bf16),
-            other => Err(format!("{other}; only F32, F16 and BF16 are supported")),
+            other => Err(format!("{other}; here only F32, F16 and BF16 are supported")),
         };
         let (shape, offset) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
         let (file, path) = (file.clone(), path.into());
-        (name, Stored { element, shape, file, path, offset, paired_head: None })
+        let dtype = Some(info.dtype);
+        (name, Stored { element, dtype, shape, file, path, offset, paired_head: None })
     });
     Ok(tensors.collect())
 }

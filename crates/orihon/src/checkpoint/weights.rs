@@ -1,13 +1,16 @@
 //! A checkpoint's tensors, each handed out once and only in the shape that is expected of it.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use safetensors::Dtype;
+
 use super::document::file_fault;
-use crate::Result;
 use crate::ops::{Element, Source, Tensor, paired_place, random};
+use crate::{Error, Result};
 
 const RANDOM_DEVIATION: f32 = 0.02;
 
@@ -36,6 +39,8 @@ pub struct Dialect {
 pub struct Stored {
     /// The type's name and the remedy, if it is not one of ours. That matters only if it is used.
     pub element: Result<Element, String>,
+    /// Its type in a safetensors file.
+    pub dtype: Option<Dtype>,
     pub shape: Vec<usize>,
     pub file: Arc<File>,
     pub path: PathBuf,
@@ -47,12 +52,30 @@ pub struct Stored {
 impl Weights {
     /// Whether a file holds this tensor, and it was not taken yet.
     pub fn stores(&self, name: &str) -> bool {
-        let Self::Stored { tensors, dialect, .. } = self else { return false };
-        (dialect.stored_name)(name).is_some_and(|name| tensors.contains_key(&name))
+        self.peek(name).is_some()
+    }
+
+    pub(super) fn peek(&self, name: &str) -> Option<&Stored> {
+        let Self::Stored { tensors, dialect, .. } = self else { return None };
+        tensors.get(&(dialect.stored_name)(name)?)
+    }
+
+    pub fn fault(&self, name: &str, problem: impl Display) -> Error {
+        match self {
+            Self::Stored { listing, .. } => file_fault(listing, format!("tensor {name} {problem}")),
+            Self::Random { .. } => Error::checkpoint(format!("tensor {name} {problem}")),
+        }
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Arc<Tensor>> {
-        let (stored, paired_head) = self.take(name, &[rows, columns])?;
+        let module = name.trim_end_matches(".weight");
+        let packed = ["qweight", "weight_packed"].map(|part| format!("{module}.{part}"));
+        if let Some(packed) = packed.iter().find(|packed| self.stores(packed)) {
+            let problem = "is quantised, which needs a quantization_config that says how, and is \
+                supported only within the layers";
+            return Err(self.fault(packed, problem));
+        }
+        let (stored, paired_head) = self.take(name, &[rows, columns], None)?;
         let Some(head_size) = paired_head else { return Ok(stored.into()) };
         let (name, element) = (stored.name.clone(), stored.element);
         let source = Source::Paired { stored: stored.into(), head_size };
@@ -63,10 +86,41 @@ impl Weights {
         if let Self::Random { .. } = self {
             return Ok(vec![1.0; length]);
         }
-        let (stored, paired_head) = self.take(name, &[length])?;
+        let (stored, paired_head) = self.take(name, &[length], None)?;
         let values = stored.to_f32()?;
         let Some(head_size) = paired_head else { return Ok(values) };
         Ok((0..length).map(|index| values[paired_place(index, head_size)]).collect())
+    }
+
+    pub(super) fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.take(name, shape, None)?.0)
+    }
+
+    /// A tensor of bytes or of 32-bit words. Its element only gives their size.
+    pub(super) fn codes(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.take(name, shape, Some(dtype))?.0)
+    }
+
+    /// A vector of I32 or I64.
+    pub(super) fn integers(&mut self, name: &str, length: usize) -> Result<Vec<i64>> {
+        let is_wide = self.peek(name).is_some_and(|stored| stored.dtype == Some(Dtype::I64));
+        let (dtype, size) = if is_wide { (Dtype::I64, 8) } else { (Dtype::I32, 4) };
+        let stored = self.codes(name, dtype, &[length])?;
+        let mut bytes = vec![0; length * size];
+        let as_bytes = Tensor { element: Element::Fp8, columns: bytes.len(), ..stored };
+        as_bytes.read_rows(0..1, &mut bytes)?;
+        Ok(match is_wide {
+            true => bytes.as_chunks().0.iter().map(|&b| i64::from_le_bytes(b)).collect(),
+            false => bytes.as_chunks().0.iter().map(|&b| i32::from_le_bytes(b).into()).collect(),
+        })
+    }
+
+    /// Drops the tensors that are `unwanted`, and names the first.
+    pub(super) fn discard(&mut self, unwanted: impl Fn(&str) -> bool) -> Option<String> {
+        let Self::Stored { tensors, .. } = self else { return None };
+        let first = tensors.keys().find(|name| unwanted(name)).cloned();
+        tensors.retain(|name, _| !unwanted(name));
+        first
     }
 
     /// Refuses a tensor that was neither taken nor is `spare`: it belongs to a feature we missed.
@@ -78,17 +132,31 @@ impl Weights {
         })
     }
 
-    /// The tensor as it is stored, and its [`Stored::paired_head`].
-    fn take(&mut self, name: &str, expected: &[usize]) -> Result<(Tensor, Option<usize>)> {
-        let columns = expected[expected.len() - 1];
-        let rows = expected[..expected.len() - 1].iter().product();
+    /// The tensor as it is stored, and its [`Stored::paired_head`]. `codes` is its type, unless it
+    /// holds values.
+    fn take(
+        &mut self,
+        name: &str,
+        expected: &[usize],
+        codes: Option<Dtype>,
+    ) -> Result<(Tensor, Option<usize>)> {
+        let (&columns, outer) = expected.split_last().unwrap_or((&1, &[]));
+        let rows = outer.iter().product();
         match self {
             Self::Stored { listing, tensors, dialect } => {
                 let name = (dialect.stored_name)(name).unwrap_or_else(|| name.into());
                 let missing = || file_fault(listing, format!("tensor {name} is missing"));
-                let Stored { element, shape, file, path, offset, paired_head } =
+                let Stored { element, dtype, shape, file, path, offset, paired_head } =
                     tensors.remove(&name).ok_or_else(missing)?;
                 let fault = |problem| file_fault(&path, format!("tensor {name} {problem}"));
+                let element = match codes.zip(dtype) {
+                    None => element,
+                    Some((wanted, found)) if wanted != found => {
+                        Err(format!("{found}, not {wanted}"))
+                    }
+                    Some((Dtype::F8_E4M3, _)) => Ok(Element::Fp8),
+                    Some(_) => Ok(Element::F32),
+                };
                 let element = element.map_err(|other| fault(format!("has type {other}")))?;
                 if shape != expected {
                     let config = dialect.config;

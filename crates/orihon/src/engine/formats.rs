@@ -24,17 +24,20 @@ impl KvType {
     pub const Q8_0: Self = Self(Element::Quant(Quant::Q8_0));
 }
 
-/// A format to which weights are quantised as they load. Parses from `q8_0`, `q4_0` or `q4_k`.
+/// A format to which weights are quantised as they load. Parses from `fp8`, `q8_0`, `q4_0` or
+/// `q4_k`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Quantization(pub(super) Quant);
+pub struct Quantization(pub(super) Element);
 
 impl Quantization {
+    /// The 8-bit float e4m3 with a scale for each row, in the layers. The CPU widens it to bf16.
+    pub const FP8: Self = Self(Element::Fp8);
     /// 8.5 bits for each weight.
-    pub const Q8_0: Self = Self(Quant::Q8_0);
+    pub const Q8_0: Self = Self(Element::Quant(Quant::Q8_0));
     /// 4.5 bits for each weight.
-    pub const Q4_0: Self = Self(Quant::Q4_0);
+    pub const Q4_0: Self = Self(Element::Quant(Quant::Q4_0));
     /// The size of `Q4_0`, and closer to the original.
-    pub const Q4_K: Self = Self(Quant::Q4K);
+    pub const Q4_K: Self = Self(Element::Quant(Quant::Q4K));
 }
 
 impl FromStr for KvType {
@@ -49,7 +52,7 @@ impl FromStr for Quantization {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        one_of("quantisation", text, &[Self::Q8_0, Self::Q4_0, Self::Q4_K])
+        one_of("quantisation", text, &[Self::FP8, Self::Q8_0, Self::Q4_0, Self::Q4_K])
     }
 }
 
@@ -61,7 +64,7 @@ impl fmt::Display for KvType {
 
 impl fmt::Display for Quantization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Element::Quant(self.0).fmt(f)
+        self.0.fmt(f)
     }
 }
 

@@ -23,6 +23,8 @@ pub struct Description {
     pub parameters: usize,
     /// The bytes of matrices in each format, largest first.
     pub formats: Vec<(String, usize)>,
+    /// The bytes of all matrices on the CPU, if some are FP8, which it widens.
+    pub widened_bytes: Option<usize>,
     /// The number of tokens.
     pub vocabulary: usize,
     /// The most tokens that it is made for.
@@ -41,13 +43,20 @@ pub struct Description {
 pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     let checkpoint = builder.open(Fetch::NoWeights)?;
     let Architecture { family, context, mut program } = model::build(&checkpoint)?;
-    if let Some(Quantization(quant)) = builder.quantization {
-        model::quantise(&mut program, quant)?;
+    if let Some(Quantization(element)) = builder.quantization {
+        model::quantise(&mut program, element)?;
     }
     let (tokenizer, template) = text::load(&checkpoint)?;
     let mut bytes = HashMap::<Element, usize>::new();
     for matrix in program.matrices() {
-        *bytes.entry(matrix.element).or_default() += matrix.bytes();
+        let (element, size) = match matrix.fp8_columns() {
+            Some(shared) => {
+                let scales = Element::F32.bytes(matrix.columns.div_ceil(shared));
+                (Element::Fp8, matrix.rows * (matrix.columns + scales))
+            }
+            None => (matrix.element, matrix.bytes()),
+        };
+        *bytes.entry(element).or_default() += size;
     }
     let mut formats = Vec::from_iter(bytes.iter().map(|(kind, &bytes)| (kind.to_string(), bytes)));
     formats.sort_by_key(|(name, bytes)| (Reverse(*bytes), name.clone()));
@@ -62,6 +71,8 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
         layers: groups.map(|group| group.layers).sum(),
         parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
         formats,
+        widened_bytes: (bytes.contains_key(&Element::Fp8))
+            .then(|| program.matrices().map(|matrix| matrix.bytes()).sum()),
         vocabulary: program.head().map_or(0, |head| head.vocabulary).min(tokenizer.len()),
         context,
         kv_type,

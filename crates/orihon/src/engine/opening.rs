@@ -33,8 +33,8 @@ impl ModelBuilder {
         within("the maximum context of this model", self.max_context, 2..=context)?;
         let ceiling = self.context_ceiling.unwrap_or(context);
         require!(ceiling >= 2, "the maximum context must be at least 2 tokens, not {ceiling}");
-        if let Some(Quantization(quant)) = self.quantization {
-            model::quantise(&mut program, quant)?;
+        if let Some(Quantization(element)) = self.quantization {
+            model::quantise(&mut program, element)?;
         }
         let (tokenizer, template) = text::load(&checkpoint)?;
         let Some(Op::Head(head)) = program.ops.last_mut() else {

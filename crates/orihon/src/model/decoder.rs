@@ -5,7 +5,7 @@ use super::layout::Layout;
 use super::rope::{self, Unscaled};
 use super::windows::{self, FULL, SLIDING, WindowDefaults};
 use crate::Result;
-use crate::checkpoint::{Json, Weights};
+use crate::checkpoint::{Json, Scheme, Weights};
 use crate::ops::{
     Attend, Buffer, CacheGroup, CacheLayer, Epilogue, Head, Linear, Norm, Op, Program, Rope,
     RopeAndStore,
@@ -104,7 +104,7 @@ impl Decoder {
     }
 
     /// Takes every tensor, in the shape that the config implies.
-    pub fn assemble(&self, mut weights: Weights) -> Result<Program> {
+    pub fn assemble(&self, mut weights: Weights, scheme: Option<Scheme>) -> Result<Program> {
         let Dimensions { hidden, vocabulary, kv_heads, head_size, .. } = self.dimensions;
         let layout = Layout::of(&weights);
         let [table, head] = layout.table_and_head(&mut weights, [vocabulary, hidden], self.tied)?;
@@ -116,12 +116,15 @@ impl Decoder {
             let cache = CacheLayer { group, layer: groups[group].layers };
             groups[group].layers += 1;
             let prefix = &format!("{}.layers.{index}", layout.body);
-            let mut scope = Scope { decoder: self, weights: &mut weights, prefix };
+            let mut scope = Scope { decoder: self, weights: &mut weights, scheme, prefix };
             ops.extend(scope.attention(rope, cache)?);
             ops.extend(scope.feed_forward()?);
         }
-        let mut scope = Scope { decoder: self, weights: &mut weights, prefix: layout.body };
+        let mut scope = Scope { decoder: self, weights: &mut weights, scheme, prefix: layout.body };
         ops.push(Op::Head(Head { norm: scope.norm("norm", hidden)?, weight: head, vocabulary }));
+        if let Some(scheme) = scheme {
+            scheme.drop_calibration(&mut weights);
+        }
         weights.finish(|name| layout.is_spare(name))?;
         Ok(Program { hidden_size: hidden, ops, groups, ropes: self.ropes.clone() })
     }
@@ -139,6 +142,7 @@ fn intern<T>(items: &mut Vec<T>, new: T, same: impl Fn(&T, &T) -> bool) -> usize
 struct Scope<'a> {
     decoder: &'a Decoder,
     weights: &'a mut Weights,
+    scheme: Option<Scheme>,
     prefix: &'a str,
 }
 
@@ -192,12 +196,25 @@ impl Scope<'_> {
         let (mut weights, mut bias) = (Vec::new(), biased.then(Vec::new));
         for &(name, rows) in parts {
             let name = format!("{}.{name}", self.prefix);
-            weights.push(self.weights.matrix(&format!("{name}.weight"), rows, width)?);
+            weights.push(match self.scheme {
+                Some(scheme) => scheme.matrix(self.weights, &name, [rows, width])?,
+                None => self.weights.matrix(&format!("{name}.weight"), rows, width)?,
+            });
             if let Some(bias) = &mut bias {
                 bias.extend(self.weights.vector(&format!("{name}.bias"), rows)?);
+            } else if let Some(scheme) = self.scheme {
+                scheme.drop_empty_bias(self.weights, &name, rows)?;
             }
         }
-        Ok(Linear { input, norm: None, weights, bias, epilogue: Epilogue::Store, output })
+        let input_order = weights[0].input_order().map(Vec::from);
+        if let Some(other) = weights.iter().find(|w| w.input_order() != input_order.as_deref()) {
+            let problem = format!("orders its inputs (g_idx) otherwise than {}", weights[0].name);
+            return Err(self
+                .weights
+                .fault(&other.name, format!("{problem}, which is unsupported")));
+        }
+        let (norm, epilogue) = (None, Epilogue::Store);
+        Ok(Linear { input, norm, input_order, weights, bias, epilogue, output })
     }
 
     fn norm(&mut self, name: &str, width: usize) -> Result<Norm> {

@@ -16,10 +16,8 @@ mod windows;
 #[cfg(test)]
 mod tests;
 
-use serde_json::Value;
-
 use crate::Result;
-use crate::checkpoint::{Checkpoint, Json};
+use crate::checkpoint::{Checkpoint, Json, Scheme};
 use crate::ops::Program;
 use decoder::Decoder;
 pub use quantise::quantise;
@@ -46,7 +44,7 @@ struct Family {
 /// The whole config is checked before any weights are downloaded or read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
     let outer = checkpoint.config();
-    refuse_quantised(outer)?;
+    let scheme = Scheme::read(outer)?;
     let inner = layout::language_model(outer)?;
     let config = inner.as_ref().unwrap_or(outer);
     let family = family_of(config)?;
@@ -58,19 +56,8 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
         let (place, name) = (config.place("auto_map"), family.name);
         tracing::warn!("{place} names code that is not run; loading a plain {name} model");
     }
-    let program = decoder.assemble(checkpoint.weights()?)?;
+    let program = decoder.assemble(checkpoint.weights()?, scheme)?;
     Ok(Architecture { family: family.name, context: decoder.context, program })
-}
-
-fn refuse_quantised(config: &Json) -> Result<()> {
-    for key in ["quantization", "quantization_config"] {
-        let Some(settings) = config.value(key) else { continue };
-        let unnamed = if key == "quantization" { "MLX" } else { "an unnamed method" };
-        let method = settings.get("quant_method").and_then(Value::as_str).unwrap_or(unnamed);
-        let problem = format!("says that the weights are quantised with {method}");
-        return Err(config.fault(key, format!("{problem}; use the model's unquantised release")));
-    }
-    Ok(())
 }
 
 fn family_of(config: &Json) -> Result<&'static Family> {

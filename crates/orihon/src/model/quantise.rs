@@ -9,14 +9,34 @@ use crate::{Error, Result};
 /// The head decides each token directly, and suffers most from few bits.
 const FOR_HEAD: [Quant; 2] = [Quant::Q6K, Quant::Q8_0];
 
-/// The conversion itself happens as a backend reads the weights.
-pub fn quantise(program: &mut Program, quant: Quant) -> Result<()> {
-    if let Some(matrix) = program.matrices().find(|matrix| matrix.element.block_values() > 1) {
-        let Tensor { name, element, .. } = &**matrix;
-        return Err(Error::invalid(format!(
-            "this model is quantised already ({name} is {element}); load it as it is"
-        )));
+/// `element` is FP8 or a block format. The conversion itself happens as a backend reads the weights.
+pub fn quantise(program: &mut Program, element: Element) -> Result<()> {
+    for matrix in program.matrices() {
+        let stored = matrix.fp8_columns().map_or(matrix.element, |_| Element::Fp8);
+        if matches!(stored, Element::Fp8 | Element::Quant(_)) {
+            let name = &matrix.name;
+            return Err(Error::invalid(format!(
+                "this model is quantised already ({name} is {stored}); load it as it is"
+            )));
+        }
     }
+    match element {
+        Element::Quant(quant) => to_blocks(program, quant),
+        _ => to_fp8(program),
+    }
+    Ok(())
+}
+
+/// The embedding and the head stay as they are.
+fn to_fp8(program: &mut Program) {
+    for op in &mut program.ops {
+        if let Op::Linear(linear) = op {
+            linear.weights = linear.weights.iter().map(Tensor::rounded_to_fp8).collect();
+        }
+    }
+}
+
+fn to_blocks(program: &mut Program, quant: Quant) {
     let for_head = if quant == Quant::Q8_0 { &[quant][..] } else { &FOR_HEAD };
     let for_body = [quant, Quant::Q5_0];
     let head = program.head().map(|head| (head.weight.clone(), convert(&head.weight, for_head)));
@@ -41,7 +61,6 @@ pub fn quantise(program: &mut Program, quant: Quant) -> Result<()> {
              {columns}, are {element}"
         );
     }
-    Ok(())
 }
 
 /// The matrix in the first of `choices` whose blocks divide its rows, or else as it is.
@@ -61,7 +80,7 @@ mod tests {
 
     fn formats(shape: &str, quant: Quant) -> Vec<String> {
         let mut program = program(shape);
-        quantise(&mut program, quant).unwrap();
+        quantise(&mut program, Element::Quant(quant)).unwrap();
         let mut names: Vec<_> =
             program.matrices().map(|matrix| matrix.element.to_string()).collect();
         names.dedup();
@@ -82,8 +101,20 @@ mod tests {
 
     #[test]
     fn a_quantised_model_is_not_quantised_again() {
-        let mut program = program("random:smollm2-135m");
-        quantise(&mut program, Quant::Q8_0).unwrap();
-        assert!(quantise(&mut program, Quant::Q4_0).unwrap_err().to_string().contains("already"));
+        for first in [Element::Quant(Quant::Q8_0), Element::Fp8] {
+            let mut program = program("random:smollm2-135m");
+            quantise(&mut program, first).unwrap();
+            let error = quantise(&mut program, Element::Quant(Quant::Q4_0)).unwrap_err();
+            assert!(error.to_string().contains(&format!("is {first}); load it")), "{error}");
+        }
+    }
+
+    #[test]
+    fn fp8_spares_the_embedding_and_the_head() {
+        let mut program = program("random:tiny");
+        quantise(&mut program, Element::Fp8).unwrap();
+        let mut shared = Vec::from_iter(program.matrices().map(|matrix| matrix.fp8_columns()));
+        shared.dedup();
+        assert_eq!(shared, [None, Some(128), Some(256), Some(128), Some(256), None]);
     }
 }

@@ -13,7 +13,7 @@ pub enum Element {
     F32,
     F16,
     Bf16,
-    /// e4m3, with scales that its user keeps. Only for caches.
+    /// e4m3, with scales that its user keeps. No matrix of a program has this element.
     Fp8,
     Quant(Quant),
 }

@@ -26,5 +26,5 @@ pub use {
         RopeAndStore,
     },
     step::{Entry, Input, Limits, Move, Outcome, Output, Step},
-    tensor::{Source, Tensor, paired_place},
+    tensor::{Packed, Packing, Source, Tensor, paired_place},
 };

@@ -53,6 +53,8 @@ pub struct Linear {
     pub input: Buffer,
     /// Present exactly when the input is `Hidden`.
     pub norm: Option<Norm>,
+    /// Column `i` of the weights multiplies column `input_order[i]` of the input, after its norm.
+    pub input_order: Option<Vec<u32>>,
     /// Matrices of one width, stacked by rows. Their elements may differ.
     pub weights: Vec<Arc<Tensor>>,
     /// One value for each stacked row.

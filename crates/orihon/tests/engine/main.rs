@@ -3,6 +3,7 @@
 mod invariance;
 mod oracle;
 mod pool;
+mod quantised;
 mod requests;
 
 use std::path::{Path, PathBuf};

@@ -16,9 +16,12 @@ const FAMILIES: [&str; 9] = [
 ];
 
 #[derive(Deserialize)]
-struct Expected {
+pub struct Expected {
     /// Twice the error of transformers' own bf16.
-    tolerance: f32,
+    pub tolerance: f32,
+    /// For quantised weights: the same, with each product's input rounded to eight bits as well.
+    #[serde(default)]
+    pub rounded_input_tolerance: f32,
     cases: Vec<Case>,
 }
 
@@ -30,16 +33,16 @@ struct Case {
 }
 
 impl Expected {
-    fn read(path: &Path) -> Self {
+    pub fn read(path: &Path) -> Self {
         serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
     }
 
-    fn of(family: &str) -> Self {
+    pub fn of(family: &str) -> Self {
         Self::read(&fixture(family).with_extension("").join("expected.json"))
     }
 
     /// The largest difference at any position, both when it is scored and when it is generated.
-    fn error(&self, model: &Model) -> f32 {
+    pub fn error(&self, model: &Model) -> f32 {
         let errors = self.cases.iter().flat_map(|case| {
             let all = [&case.prompt_ids[..], &case.output_ids].concat();
             let scored = Whole::of(model, &Request::tokens(all).max_tokens(0).prompt_logprobs(20));

@@ -4,6 +4,7 @@ use super::programs::{Heads, Maker};
 use super::reference::{self, Matrix};
 use super::rig::{Rig, Sequence};
 use super::{Failure, Run, Verdict, within, worst};
+use crate::Device;
 use crate::backend::Backend;
 use crate::ops::quant::Quant;
 use crate::ops::{Buffer, CacheGroup, Element, Entry, Epilogue, Input, Op, Outcome, Output};
@@ -40,6 +41,9 @@ pub fn check(backend: &dyn Backend, run: Run) {
         run(format!("gated product, {element}"), &|| feed_forward(backend, element, 256, 256));
     }
     run("stacked product of mixed formats".into(), &|| stacked(backend));
+    if backend.device() == Device::Cpu {
+        run("gated product, reordered inputs".into(), &|| reordered(backend));
+    }
     let shapes = [
         heads(3, 3, 32, Some(19)),
         heads(7, 1, 64, None),
@@ -147,6 +151,18 @@ fn feed_forward(backend: &dyn Backend, element: Element, hidden: usize, inner: u
     let mut maker = Maker::new(element, hidden);
     maker.project(&[inner, inner], biased, Epilogue::SiluGate, Buffer::Inner);
     maker.add_back(Buffer::Inner, inner, biased);
+    products(backend, maker)
+}
+
+fn reordered(backend: &dyn Backend) -> Verdict {
+    let mut maker = Maker::new(Element::Quant(Quant::Q4_0), 256);
+    maker.project(&[256, 256], false, Epilogue::SiluGate, Buffer::Inner);
+    maker.add_back(Buffer::Inner, 256, false);
+    for op in &mut maker.program.ops {
+        if let Op::Linear(linear) = op {
+            linear.input_order = Some((0..256).map(|column| (37 * column + 11) % 256).collect());
+        }
+    }
     products(backend, maker)
 }
 

@@ -52,7 +52,8 @@ impl Maker {
         let weights = heights.iter().map(|&rows| self.tensor(rows, width, deviation)).collect();
         let bias = biased.then(|| self.vector(heights.iter().sum(), 0.0, 0.5));
         let (input, norm) = (Buffer::Hidden, Some(self.norm(width)));
-        self.program.ops.push(Op::Linear(Linear { input, norm, weights, bias, epilogue, output }));
+        let linear = Linear { input, norm, input_order: None, weights, bias, epilogue, output };
+        self.program.ops.push(Op::Linear(linear));
     }
 
     /// A product that is added to the residual stream.
@@ -61,7 +62,8 @@ impl Maker {
         let weights = vec![self.tensor(rows, width, (width as f32).powf(-0.5))];
         let bias = biased.then(|| self.vector(rows, 0.0, 0.5));
         let (norm, epilogue, output) = (None, Epilogue::Add, Buffer::Hidden);
-        self.program.ops.push(Op::Linear(Linear { input, norm, weights, bias, epilogue, output }));
+        let linear = Linear { input, norm, input_order: None, weights, bias, epilogue, output };
+        self.program.ops.push(Op::Linear(linear));
     }
 
     pub fn attention(&mut self, Heads { query_heads, group, qk_norm }: Heads) {

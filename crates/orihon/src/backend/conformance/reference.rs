@@ -94,7 +94,11 @@ fn normed(norm: Option<&Norm>, values: &[f64]) -> Vec<f64> {
 fn linear(op: &Linear, input: &Matrix, old: &Matrix) -> Result<Matrix> {
     let weight = op.weights.iter().map(|w| matrix(w)).collect::<Result<Vec<_>>>()?.concat();
     let row = |(index, input): (usize, &Vec<f64>)| {
-        let mut sums = product(&weight, &normed(op.norm.as_ref(), input));
+        let mut input = normed(op.norm.as_ref(), input);
+        if let Some(order) = &op.input_order {
+            input = order.iter().map(|&column| input[column as usize]).collect();
+        }
+        let mut sums = product(&weight, &input);
         sums.iter_mut().zip(op.bias.iter().flatten()).for_each(|(sum, &b)| *sum += f64::from(b));
         match op.epilogue {
             Epilogue::Store => sums,

@@ -66,7 +66,7 @@ impl Header {
         check_extents(&entries, alignment, data_start, size).map_err(fault)?;
         let tensors = entries.into_iter().map(|Entry { name, element, shape, offset, .. }| {
             let (file, path, offset) = (file.clone(), path.into(), data_start + offset);
-            (name, Stored { element, shape, file, path, offset, paired_head: None })
+            (name, Stored { element, dtype: None, shape, file, path, offset, paired_head: None })
         });
         Ok(Self { metadata, tensors: tensors.collect() })
     }
@@ -122,7 +122,7 @@ fn read_entry(cursor: &mut Cursor<impl Read>, name: &str) -> Parsed<Entry> {
 
 fn element(id: u32) -> Result<Element, String> {
     let floats = [(0, Element::F32), (1, Element::F16), (30, Element::Bf16)];
-    let quants = Quant::ALL.iter().map(|&quant| (quant.format().id, Element::Quant(quant)));
+    let quants = Quant::ALL.iter().filter_map(|&q| Some((q.format().id?, Element::Quant(q))));
     let mut known = floats.into_iter().chain(quants);
     known.clone().find(|known| known.0 == id).map(|known| known.1).ok_or_else(|| {
         let name = OTHER_TYPES.iter().find(|other| other.0 == id);

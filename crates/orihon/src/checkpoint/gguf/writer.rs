@@ -45,7 +45,7 @@ fn kind_of(element: Element) -> u32 {
         Element::F16 => 1,
         Element::Bf16 => 30,
         Element::Fp8 => unreachable!("GGUF has no fp8"),
-        Element::Quant(quant) => quant.format().id,
+        Element::Quant(quant) => quant.format().id.expect("GGUF has this format"),
     }
 }
 

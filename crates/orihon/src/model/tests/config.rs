@@ -105,7 +105,7 @@ fn a_bad_config_is_refused_by_field_before_the_weights_are_touched() {
         (json!({"model_type": "qwen2_vl", "text_config": {"model_type": "qwen2"}}), "qwen2_vl"),
         (json!({"architectures": ["Qwen3ForSequenceClassification"]}), "architectures is Qwen3"),
         (json!({"is_causal": false}), "is_causal"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "quantised with awq"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "quantised with hqq"),
         (json!({"quantization": {"bits": 4}}), "quantised with MLX"),
         (json!({"hidden_act": "gelu"}), "hidden_act is gelu"),
         (json!({"hidden_size": "absent"}), "hidden_size is missing"),

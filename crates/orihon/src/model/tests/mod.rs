@@ -1,5 +1,6 @@
 mod config;
 mod gguf;
+mod quantised;
 mod tensors;
 
 use super::*;

@@ -6,8 +6,8 @@
 #[derive(Debug, Clone, Copy)]
 pub struct Format {
     pub name: &'static str,
-    /// Its number in a GGUF file.
-    pub id: u32,
+    /// Its number in a GGUF file, if it has one.
+    pub id: Option<u32>,
     /// In one block.
     pub values: usize,
     pub bytes: usize,
@@ -66,9 +66,14 @@ pub enum Groups {
 impl Format {
     /// One group of 32, with an f16 scale at the start.
     pub const fn new(name: &'static str, id: u32, values: usize, bytes: usize) -> Self {
+        Self { id: Some(id), ..Self::own(name, values, bytes) }
+    }
+
+    /// The same, for a format that GGUF lacks.
+    pub const fn own(name: &'static str, values: usize, bytes: usize) -> Self {
         Self {
             name,
-            id,
+            id: None,
             values,
             bytes,
             group: 32,

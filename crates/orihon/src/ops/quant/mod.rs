@@ -1,9 +1,10 @@
-//! The block formats of GGUF. Each is one entry of the table below, from which its decoder, its
-//! packed layout and its kernels all follow.
+//! The block formats of GGUF, and two for GPTQ and AWQ. Each is one entry of the table below, from
+//! which its decoder, its packed layout and its kernels all follow.
 
 mod block;
 mod fit;
 mod format;
+mod noise;
 #[cfg(test)]
 mod tests;
 
@@ -92,6 +93,11 @@ quants! {
         .codes(field(8, 4, 16), NON_LINEAR)
         .groups(32, Groups::Centred(field(4, 4, 1), field(2, 2, 1)));
     Mxfp4 = Format::new("mxfp4", 39, 32, 17).codes(field(1, 4, 16), FP4).scale(Scale::Exponent(0));
+    U4 = Format::own("u4", 128, 72)
+        .codes(field(8, 4, 32), Levels::From(0))
+        .offset(2, -1.0)
+        .groups(32, Groups::Nibbles(4));
+    U8 = Format::own("u8", 32, 36).codes(field(4, 8, 32), Levels::From(0)).offset(2, 1.0);
 }
 
 impl Quant {

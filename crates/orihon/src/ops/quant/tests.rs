@@ -10,7 +10,7 @@ use crate::testing::fixture;
 #[derive(Clone, Deserialize)]
 struct Reference {
     name: String,
-    id: u32,
+    id: Option<u32>,
     bytes: Vec<u8>,
     values: Vec<f32>,
 }
@@ -19,7 +19,8 @@ fn references() -> impl Iterator<Item = (Quant, Reference)> {
     let text = fs::read(fixture("references/quants.json")).unwrap();
     let all: Vec<Reference> = serde_json::from_slice(&text).unwrap();
     let named = move |name| all.iter().find(|reference| reference.name == name).unwrap().clone();
-    Quant::ALL.iter().map(move |&quant| (quant, named(quant.format().name)))
+    let of_gguf = Quant::ALL.iter().filter(|quant| quant.format().id.is_some());
+    of_gguf.map(move |&quant| (quant, named(quant.format().name)))
 }
 
 fn round_trip(quant: Quant, values: &[f32]) -> Vec<f32> {
@@ -79,5 +80,25 @@ fn fitting_keeps_constants_and_hides_no_nan() {
         let mut values = [0.1; 256];
         values[77] = f32::NAN;
         assert!(round_trip(quant, &values)[77].is_nan(), "{quant:?}");
+    }
+}
+
+#[test]
+fn random_codes_have_the_deviation_and_no_mean_in_whatever_pieces_they_are_made() {
+    for &quant in Quant::ALL {
+        let (format, mut values) = (quant.format(), vec![0.0; 256 * 768]);
+        let row_bytes = 768 / format.values * format.bytes;
+        let (mut whole, mut piece) = (vec![0; 256 * row_bytes], vec![0; 3 * row_bytes]);
+        quant.fill_random(5, 0.02, 0..256, &mut whole);
+        quant.fill_random(5, 0.02, 7..10, &mut piece);
+        assert_eq!(piece, whole[7 * row_bytes..10 * row_bytes], "{quant:?}");
+        quant.decode(&whole, &mut values);
+        let [mean, square] = [1, 2].map(|power| {
+            values.iter().map(|value| (value / 0.02).powi(power)).sum::<f32>() / values.len() as f32
+        });
+        // Its scale is a power of two.
+        let allowed = if quant == Quant::Mxfp4 { 0.42 } else { 0.01 };
+        assert!(mean.abs() < 0.01, "{quant:?}: {mean}");
+        assert!((square.sqrt() - 1.0).abs() < allowed, "{quant:?}: {square}");
     }
 }

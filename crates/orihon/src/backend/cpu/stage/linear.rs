@@ -22,6 +22,7 @@ const ROWS_PER_TASK: usize = 8;
 
 pub struct Linear<S> {
     norm: Option<Norm>,
+    input_order: Option<Vec<u32>>,
     matrices: Vec<Matrix<S>>,
     bias: Option<Vec<f32>>,
     epilogue: Epilogue,
@@ -81,7 +82,12 @@ fn job_of(row: usize, rows: usize) -> Range<usize> {
 impl<S: Simd> Linear<S> {
     pub fn new(op: &ops::Linear, placement: &Placement<S>) -> Self {
         let matrices = op.weights.iter().map(|weight| placement.of(weight)).collect();
-        Self::from_parts(op.norm.clone(), matrices, op.bias.clone(), op.epilogue)
+        let (mut norm, input_order) = (op.norm.clone(), op.input_order.clone());
+        // The input is reordered as it is copied, which is before its norm.
+        if let Some((norm, order)) = norm.as_mut().zip(input_order.as_ref()) {
+            norm.weight = order.iter().map(|&column| norm.weight[column as usize]).collect();
+        }
+        Self { input_order, ..Self::from_parts(norm, matrices, op.bias.clone(), op.epilogue) }
     }
 
     pub fn head(head: &ops::Head, placement: &Placement<S>) -> Self {
@@ -106,7 +112,7 @@ impl<S: Simd> Linear<S> {
             }
             first += matrix.rows;
         }
-        Self { norm, matrices, bias, epilogue, strips }
+        Self { norm, input_order: None, matrices, bias, epilogue, strips }
     }
 
     /// Makes `rows` rows ready for [`multiply`](Self::multiply). Row `r` is `input(r)`.
@@ -128,7 +134,13 @@ impl<S: Simd> Linear<S> {
             for row in (task * ROWS_PER_TASK..rows).take(ROWS_PER_TASK) {
                 // SAFETY: each task has its own rows.
                 let (values, job) = (unsafe { floats.part(row, 0..width) }, job_of(row, rows));
-                values.copy_from_slice(&input(row)[..width]);
+                let input = &input(row)[..width];
+                match &self.input_order {
+                    Some(order) => {
+                        values.iter_mut().zip(order).for_each(|(to, &at)| *to = input[at as usize]);
+                    }
+                    None => values.copy_from_slice(input),
+                }
                 simd.enable(
                     #[inline(always)]
                     || {

@@ -49,7 +49,7 @@ impl<S: Simd> Routines<S> {
             Element::F32 => Self::of_floats::<f32>(columns),
             Element::F16 => Self::of_floats::<f16>(columns),
             Element::Bf16 => Self::of_floats::<bf16>(columns),
-            Element::Fp8 => unreachable!("no checkpoint gives weights in fp8"),
+            Element::Fp8 => unreachable!("FP8 matrices read as bf16"),
             Element::Quant(quant) => quant.specialise(OfQuant(columns, Default::default())),
         }
     }

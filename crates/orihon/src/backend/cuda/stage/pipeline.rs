@@ -187,6 +187,12 @@ pub fn check_support(program: &Program) -> Result<()> {
             matrix.name, matrix.columns
         ));
     }
+    for op in &program.ops {
+        if let Op::Linear(crate::ops::Linear { input_order: Some(_), weights, .. }) = op {
+            let name = &weights[0].name;
+            return refuse(format!("a GPU cannot reorder the inputs of {name} (desc_act, g_idx)"));
+        }
+    }
     match program
         .groups
         .iter()

@@ -112,7 +112,7 @@ impl<const Q: usize> Kernel<Q> {
         let lowest =
             simd.splat((Self::LOWEST + if Self::is_flipped::<S>() { 128 } else { 0 }) as f32);
         let offset = match format.offset {
-            Some(_) if Self::LOWEST == 0 => offset,
+            Some(_) if Self::LOWEST == 0 && !Self::is_flipped::<S>() => offset,
             Some(_) => simd.mul_add(scale, lowest, offset),
             None => simd.mul(scale, lowest),
         };

@@ -1,11 +1,18 @@
 //! A weight matrix that has not been read yet.
 
+mod packed;
+mod scaled;
+mod staged;
+
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub use packed::{Packed, Packing};
+
+use super::quant::Quant;
 use super::{Element, random};
 use crate::{Error, Result};
 
@@ -27,11 +34,20 @@ pub enum Source {
     File { file: Arc<File>, path: PathBuf, offset: u64 },
     /// Value `i` is `deviation * random::bell(seed, i)`, so that a device can make it in place.
     Random { seed: u64, deviation: f32 },
+    /// Random codes under fixed scales, which are far quicker to make than fitted ones.
+    RandomCodes { quant: Quant, seed: u64, deviation: f32 },
     /// The values of a tensor of the same shape, in another format.
     Converted(Arc<Tensor>),
     /// A tensor of the same shape and format in which the two halves of each head's rows
     /// alternate, as GGUF has Llama's queries and keys. `head_size` is even and divides the rows.
     Paired { stored: Arc<Tensor>, head_size: usize },
+    /// Codes in e4m3, and a scale for each `tile` of so many rows and columns. The element is bf16.
+    Fp8 { codes: Arc<Tensor>, scales: Arc<Tensor>, tile: [usize; 2] },
+    /// A tensor of the same shape, as e4m3 codes of `value / scale`. A row's scale is its largest
+    /// magnitude over 448, and at least `f32::MIN_POSITIVE`. The element is bf16.
+    RoundedToFp8(Arc<Tensor>),
+    /// Integers in words. The element is [`Packed::quant`].
+    Packed(Box<Packed>),
 }
 
 impl Tensor {
@@ -56,6 +72,12 @@ impl Tensor {
                 format!("{path:?} {offset} {:?}", metadata.map(|m| (m.len(), m.modified().ok())))
             }
             Source::Random { seed, deviation } => format!("random {seed} {deviation}"),
+            Source::RandomCodes { seed, deviation, .. } => format!("codes {seed} {deviation}"),
+            Source::Fp8 { codes, scales, tile } => {
+                format!("{} by {tile:?} times {}", codes.identity(), scales.identity())
+            }
+            Source::RoundedToFp8(original) => format!("fp8 of {}", original.identity()),
+            Source::Packed(packed) => packed.identity(),
             Source::Converted(original) => original.identity(),
             Source::Paired { stored, head_size } => {
                 format!("paired {head_size} {}", stored.identity())
@@ -84,6 +106,12 @@ impl Tensor {
                 }
                 Ok(())
             }
+            Source::RandomCodes { quant, seed, deviation } => {
+                quant.fill_random(*seed, *deviation, rows, bytes);
+                Ok(())
+            }
+            Source::Fp8 { .. } | Source::RoundedToFp8(_) => self.read_widened(rows, bytes),
+            Source::Packed(packed) => packed.read(self, rows, bytes),
             Source::Converted(original) => {
                 let mut stored = vec![0; rows.len() * original.row_bytes()];
                 original.read_rows(rows, &mut stored)?;
@@ -116,20 +144,36 @@ impl Tensor {
         Ok(())
     }
 
-    /// This tensor in `element`, whose blocks divide its rows. It is converted as it is read.
+    /// This tensor in `element`, whose blocks divide its rows. It is converted as it is read,
+    /// but a random one is drawn afresh if `element` is quantised.
     pub fn converted(self: &Arc<Self>, element: Element) -> Arc<Self> {
         if element == self.element {
             return self.clone();
         }
-        let (name, source) = (self.name.clone(), Source::Converted(self.clone()));
+        let source = match (&self.source, element) {
+            (&Source::Random { seed, deviation }, Element::Quant(quant)) => {
+                Source::RandomCodes { quant, seed, deviation }
+            }
+            _ => Source::Converted(self.clone()),
+        };
+        let name = self.name.clone();
         Arc::new(Self { name, element, rows: self.rows, columns: self.columns, source })
+    }
+
+    /// What [`Linear::input_order`](super::Linear::input_order) has to be for this matrix.
+    pub fn input_order(&self) -> Option<&[u32]> {
+        if let Source::Packed(packed) = &self.source { packed.order.as_deref() } else { None }
     }
 
     /// Every value, widened. Meant for vectors and small matrices.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
-        let mut bytes = vec![0; self.bytes()];
-        self.read_rows(0..self.rows, &mut bytes)?;
-        let mut values = vec![0.0; self.rows * self.columns];
+        self.rows_to_f32(0..self.rows)
+    }
+
+    fn rows_to_f32(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        let mut bytes = vec![0; rows.len() * self.row_bytes()];
+        let mut values = vec![0.0; rows.len() * self.columns];
+        self.read_rows(rows, &mut bytes)?;
         self.element.decode(&bytes, &mut values);
         Ok(values)
     }
