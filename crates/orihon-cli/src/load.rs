@@ -37,6 +37,12 @@ pub struct LoadOptions {
     /// The most memory for weights, buffers and cache, such as 600MiB or 8GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     pub memory_limit: Option<usize>,
+    /// Guess tokens ahead: from repeats in the text, or with a smaller model of the same vocabulary
+    #[arg(long, value_name = "ngram|MODEL")]
+    speculate: Option<String>,
+    /// Give the same logprobs, bit for bit, in any batch. The CPU always does
+    #[arg(long)]
+    deterministic: bool,
     #[command(flatten)]
     checkpoint: CheckpointOptions,
 }
@@ -61,7 +67,9 @@ pub struct CheckpointOptions {
 
 impl LoadOptions {
     pub fn settings(&self) -> ModelSettings {
-        ModelSettings { max_context: self.max_context, ..self.checkpoint.settings() }
+        let (max_context, speculate) = (self.max_context, self.speculate.clone());
+        let deterministic = Some(self.deterministic);
+        ModelSettings { max_context, speculate, deterministic, ..self.checkpoint.settings() }
     }
 
     pub fn engine(&self) -> EngineBuilder {

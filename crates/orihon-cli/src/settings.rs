@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use orihon::{KvType, ModelBuilder, Quantization};
+use orihon::{KvType, ModelBuilder, Quantization, Speculation};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -24,6 +24,9 @@ pub struct ModelSettings {
     pub max_context: Option<usize>,
     pub chat_template: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
+    /// `ngram`, `none`, or the source of a draft model.
+    pub speculate: Option<String>,
+    pub deterministic: Option<bool>,
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
@@ -55,6 +58,8 @@ impl ModelSettings {
             max_context: self.max_context.or(defaults.max_context),
             chat_template: self.chat_template.or(defaults.chat_template),
             tokenizer: self.tokenizer.or(defaults.tokenizer),
+            speculate: self.speculate.or(defaults.speculate),
+            deterministic: self.deterministic.or(defaults.deterministic),
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
@@ -80,6 +85,9 @@ impl ModelSettings {
             source: self.source.filter(|path| is_new(Path::new(path), source)),
             chat_template: self.chat_template.filter(|p| is_new(p, known.chat_template.as_deref())),
             tokenizer: self.tokenizer.filter(|path| is_new(path, known.tokenizer.as_deref())),
+            speculate: self
+                .speculate
+                .filter(|path| is_new(Path::new(path), known.draft().map(Path::new))),
             ..self
         }
     }
@@ -89,6 +97,8 @@ impl ModelSettings {
         let defaults = Self {
             aliases: Some(Vec::new()),
             quantize: Some(None),
+            speculate: Some("none".into()),
+            deterministic: Some(false),
             cache_floor: Some(0),
             pinned: Some(false),
             ..Self::default()
@@ -104,6 +114,8 @@ impl ModelSettings {
         let builder = ceiling.into_iter().fold(builder, ModelBuilder::context_ceiling);
         let builder = self.chat_template.iter().fold(builder, ModelBuilder::chat_template);
         let builder = self.tokenizer.iter().fold(builder, ModelBuilder::tokenizer);
+        let builder = self.speculation().into_iter().fold(builder, ModelBuilder::speculate);
+        let builder = self.deterministic.into_iter().fold(builder, ModelBuilder::deterministic);
         let builder = self.temperature.into_iter().fold(builder, ModelBuilder::default_temperature);
         let builder = self.top_k.into_iter().fold(builder, ModelBuilder::default_top_k);
         let builder = self.top_p.into_iter().fold(builder, ModelBuilder::default_top_p);
@@ -120,7 +132,17 @@ impl ModelSettings {
     /// The first key that names a file which belongs to one particular model.
     pub fn replaced_file(&self) -> Option<&'static str> {
         let template = self.chat_template.as_ref().map(|_| "chat_template");
-        template.or(self.tokenizer.as_ref().map(|_| "tokenizer"))
+        let tokenizer = self.tokenizer.as_ref().map(|_| "tokenizer");
+        template.or(tokenizer).or(self.draft().map(|_| "speculate"))
+    }
+
+    pub fn draft(&self) -> Option<&str> {
+        self.speculate.as_deref().filter(|text| !["ngram", "none"].contains(text))
+    }
+
+    fn speculation(&self) -> Option<Speculation> {
+        let ngram = (self.speculate.as_deref() == Some("ngram")).then_some(Speculation::Ngram);
+        ngram.or(self.draft().map(|source| Speculation::Draft(source.into())))
     }
 }
 

@@ -42,7 +42,7 @@ pub use {
     checkpoint::Download,
     engine::{
         Answer, Engine, EngineBuilder, Event, FinishReason, KvType, MemoryUse, Model, ModelBuilder,
-        ModelInfo, ModelMemory, Quantization, Request, Summary, Token,
+        ModelInfo, ModelMemory, Quantization, Request, Speculation, Summary, Token,
     },
     text::{Message, Role},
 };

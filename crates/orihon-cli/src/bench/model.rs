@@ -27,13 +27,13 @@ pub struct ModelBench {
     /// Prompt lengths for prefill [default: 512,4096 where the context allows]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count_from(1))]
     prefill_tokens: Option<Vec<usize>>,
-    /// Prompt lengths for decode and batch [default: 16]
+    /// Prompt lengths for all rows but prefill [default: 16]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count_from(1))]
     prompt_tokens: Option<Vec<usize>>,
-    /// Tokens that each stream of decode and batch generates [default: 128]
+    /// Tokens that each stream generates, but for prefill [default: 128]
     #[arg(long, value_name = "N", value_parser = count_from(2))]
     output_tokens: Option<usize>,
-    /// Numbers of streams for batch [default: 16]
+    /// Numbers of streams for batch and batch-decode [default: 16]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count_from(1))]
     streams: Option<Vec<usize>>,
     /// Timed rounds of each row, after one to warm up
@@ -57,7 +57,7 @@ impl ModelBench {
         let workloads = self.workloads(info.context())?;
         note(format_args!("Running on {}", info.device()));
         if !self.json {
-            print("row      streams   prompt   output     tokens/s  range\n")?;
+            print("row          streams   prompt   output     tokens/s  range\n")?;
         }
         let mut random = fastrand::Rng::with_seed(self.seed);
         let mut rows = Vec::new();
@@ -82,12 +82,12 @@ impl ModelBench {
     }
 
     fn refuse_unused_options(&self) -> Result<()> {
-        let generating = [Row::Decode, Row::Batch];
+        let generating = [Row::Decode, Row::Batch, Row::BatchDecode];
         for (flag, given, users) in [
             ("--prefill-tokens", self.prefill_tokens.is_some(), &[Row::Prefill][..]),
             ("--prompt-tokens", self.prompt_tokens.is_some(), &generating),
             ("--output-tokens", self.output_tokens.is_some(), &generating),
-            ("--streams", self.streams.is_some(), &[Row::Batch]),
+            ("--streams", self.streams.is_some(), &generating[1..]),
         ] {
             let used = users.iter().any(|row| self.rows.contains(row));
             ensure!(used || !given, "{flag} has no effect on the chosen --rows");
@@ -108,12 +108,15 @@ impl ModelBench {
             let (stream_counts, prompts, output_tokens) = match row {
                 Row::Prefill => (&[1][..], prefills, 1),
                 Row::Decode => (&[1][..], prompts, output),
-                Row::Batch => (self.streams.as_deref().unwrap_or(&[STREAMS]), prompts, output),
+                Row::Batch | Row::BatchDecode => {
+                    (self.streams.as_deref().unwrap_or(&[STREAMS]), prompts, output)
+                }
             };
             for &prompt_tokens in prompts {
+                let more = output_tokens + usize::from(row == Row::BatchDecode);
                 ensure!(
-                    prompt_tokens + output_tokens <= context,
-                    "{} needs {prompt_tokens} + {output_tokens} tokens, but the context is {context}",
+                    prompt_tokens + more <= context,
+                    "{} needs {prompt_tokens} + {more} tokens, but the context is {context}",
                     row.name()
                 );
                 let workload = |&streams| Workload { row, streams, prompt_tokens, output_tokens };
@@ -147,7 +150,8 @@ impl Measured {
         let Workload { row, streams, prompt_tokens, output_tokens } = self.workload;
         let Spread { median, min, max, .. } = self.tokens_per_second;
         format!(
-            "{:8}{streams:8} {prompt_tokens:8} {output_tokens:8} {median:12.1}  {min:.1} to {max:.1}\n",
+            "{:12}{streams:8} {prompt_tokens:8} {output_tokens:8} {median:12.1}  \
+             {min:.1} to {max:.1}\n",
             row.name()
         )
     }

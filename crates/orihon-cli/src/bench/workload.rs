@@ -7,8 +7,11 @@ use clap::ValueEnum;
 use orihon::{Answer, Event, Model, Request, Summary};
 use serde::Serialize;
 
+/// The prefix cache holds whole blocks, and no device has larger ones.
+const LARGEST_BLOCK_TOKENS: usize = 64;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Row {
     /// Prompt tokens over the time to the first token
     Prefill,
@@ -16,6 +19,8 @@ pub enum Row {
     Decode,
     /// Generated tokens of all streams over the wall time, their prefill included
     Batch,
+    /// The same for streams whose prompts are in the cache already
+    BatchDecode,
 }
 
 impl Row {
@@ -24,6 +29,7 @@ impl Row {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
             Self::Batch => "batch",
+            Self::BatchDecode => "batch-decode",
         }
     }
 }
@@ -40,12 +46,15 @@ impl Workload {
     /// Runs the work once on new prompts, and returns its tokens per second.
     pub fn measure(&self, model: &Model, random: &mut fastrand::Rng) -> Result<f64> {
         let lengths = Lengths { prompt: self.prompt_tokens, output: self.output_tokens };
-        let (summaries, elapsed) = run_together(model, &vec![lengths; self.streams], random)?;
+        let (summaries, elapsed) = match self.row {
+            Row::BatchDecode => decode_together(model, lengths, self.streams, random)?,
+            _ => run_together(model, &vec![lengths; self.streams], random)?,
+        };
         let (first, total) = (summaries[0].time_to_first_token(), summaries[0].total_time());
         let (tokens, time) = match self.row {
             Row::Prefill => (self.prompt_tokens, first),
             Row::Decode => (self.output_tokens - 1, total - first),
-            Row::Batch => (self.streams * self.output_tokens, elapsed),
+            Row::Batch | Row::BatchDecode => (self.streams * self.output_tokens, elapsed),
         };
         Ok(tokens as f64 / time.as_secs_f64())
     }
@@ -65,11 +74,39 @@ pub fn run_together(
     random: &mut fastrand::Rng,
 ) -> Result<(Vec<Summary>, Duration)> {
     let requests: Vec<_> = lengths.iter().map(|&lengths| request(model, lengths, random)).collect();
+    let (summaries, elapsed) = run(model, &requests)?;
+    for (summary, asked) in summaries.iter().zip(lengths) {
+        let as_asked = summary.generated_tokens() == asked.output;
+        ensure!(as_asked && summary.cached_tokens() == 0, "work was skipped: {summary:?}");
+    }
+    Ok((summaries, elapsed))
+}
+
+/// Reads new prompts first, and then times their answers. Each has one token more than is asked
+/// for, which the first step takes as it would a drawn one.
+fn decode_together(
+    model: &Model,
+    lengths: Lengths,
+    streams: usize,
+    random: &mut fastrand::Rng,
+) -> Result<(Vec<Summary>, Duration)> {
+    let longer = Lengths { prompt: lengths.prompt + 1, ..lengths };
+    let requests = Vec::from_iter((0..streams).map(|_| request(model, longer, random)));
+    run(model, &Vec::from_iter(requests.iter().map(|request| request.clone().max_tokens(1))))?;
+    let (summaries, elapsed) = run(model, &requests)?;
+    for summary in &summaries {
+        ensure!(summary.generated_tokens() == lengths.output, "work was skipped: {summary:?}");
+        let was_cached = summary.cached_tokens() + LARGEST_BLOCK_TOKENS > lengths.prompt;
+        ensure!(was_cached, "the cache does not hold {streams} prompts of {}", lengths.prompt);
+    }
+    Ok((summaries, elapsed))
+}
+
+fn run(model: &Model, requests: &[Request]) -> Result<(Vec<Summary>, Duration)> {
     let start = Instant::now();
     let answers = requests.iter().map(|request| model.generate(request));
     let answers = answers.collect::<Result<Vec<_>, _>>()?;
-    let summaries = answers.into_iter().zip(lengths).map(|(answer, asked)| finish(answer, asked));
-    Ok((summaries.collect::<Result<_>>()?, start.elapsed()))
+    Ok((answers.into_iter().map(finish).collect::<Result<_>>()?, start.elapsed()))
 }
 
 /// Sampling is the same whatever the checkpoint recommends, so that models can be compared.
@@ -88,11 +125,9 @@ fn request(model: &Model, lengths: Lengths, random: &mut fastrand::Rng) -> Reque
         .cache_salt(random.u64(..).to_string())
 }
 
-fn finish(answer: Answer, asked: &Lengths) -> Result<Summary> {
+fn finish(answer: Answer) -> Result<Summary> {
     for event in answer {
         if let Event::Done(summary) = event? {
-            let as_asked = summary.generated_tokens() == asked.output;
-            ensure!(as_asked && summary.cached_tokens() == 0, "work was skipped: {summary:?}");
             return Ok(summary);
         }
     }

@@ -45,11 +45,13 @@ fn report(summary: &Summary, context: usize) {
     }
     let waited = summary.time_to_first_token().as_secs_f64();
     let rate = summary.tokens_per_second().map(|rate| format!(" at {rate:.1} tokens/s"));
+    let guessed = Some(summary.guessed_tokens()).filter(|&count| count > 0);
     note(format_args!(
-        "[prompt: {} in {waited:.2} s; answer: {}{}]",
+        "[prompt: {} in {waited:.2} s; answer: {}{}{}]",
         tokens(prompt),
         tokens(generated),
-        rate.unwrap_or_default()
+        rate.unwrap_or_default(),
+        guessed.map(|count| format!(", {count} guessed")).unwrap_or_default()
     ));
 }
 

@@ -34,11 +34,13 @@ fn settings(table: toml::Value, folder: &Path) -> Result<ModelSettings> {
             None => anyhow!("{}", error.inner().message()),
         }
     })?;
+    let draft = settings.draft().map(|source| source_beside(source.into(), folder));
     let source = settings.source.filter(|source| !source.is_empty());
     Ok(ModelSettings {
         source: Some(source_beside(source.context("source is required")?, folder)),
         chat_template: settings.chat_template.map(|file| folder.join(file)),
         tokenizer: settings.tokenizer.map(|file| folder.join(file)),
+        speculate: draft.or(settings.speculate),
         folder: Some(folder.into()),
         ..settings
     })

@@ -105,8 +105,8 @@ impl Serve {
         let defaults = self.defaults();
         ensure!(
             models.len() == 1 || defaults.replaced_file().is_none(),
-            "--chat-template and --tokenizer belong to one model, so they need a single MODEL: \
-             --config sets them for each"
+            "--chat-template, --tokenizer and a draft model belong to one model, so they need a \
+             single MODEL: --config sets them for each"
         );
         if self.offers_the_disk() {
             let found = internal::local_models()?;
@@ -132,7 +132,9 @@ impl Serve {
     }
 
     fn rules(&self) -> Rules {
-        let defaults = ModelSettings { chat_template: None, tokenizer: None, ..self.defaults() };
+        let given = self.defaults();
+        let speculate = given.speculate.clone().filter(|_| given.draft().is_none());
+        let defaults = ModelSettings { chat_template: None, tokenizer: None, speculate, ..given };
         Rules { defaults, allow_load: self.allow_load, offline: self.offers_the_disk() }
     }
 }

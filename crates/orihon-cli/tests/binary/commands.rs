@@ -135,6 +135,32 @@ fn bench_prints_a_table_of_the_chosen_rows() {
 }
 
 #[test]
+fn bench_times_streams_without_their_prefill_if_the_cache_holds_them() {
+    let bench = |streams| {
+        let flags =
+            ["--rows=batch-decode", "--prompt-tokens=512", "--output-tokens=4", "--rounds=1"];
+        let mut command = on_cpu(&["bench", "model", LLAMA, "--memory-limit=8MiB", streams]);
+        command.args(flags);
+        command
+    };
+    let table = succeeds(&mut bench("--streams=3")).stdout;
+    let cells = Vec::from_iter(table.lines().nth(1).unwrap().split_whitespace().take(4));
+    assert_eq!(cells, ["batch-decode", "3", "512", "4"]);
+    fails(bench("--streams=40").arg("--json"), "does not hold 40 prompts");
+}
+
+#[test]
+fn speculation_changes_no_answer() {
+    let run = || on_cpu(&["run", LLAMA, "Hi", "--raw", "--seed=1", "--max-tokens=40"]);
+    let plain = succeeds(&mut run());
+    let [ngram, draft] = ["ngram", LLAMA].map(|how| succeeds(run().args(["--speculate", how])));
+    assert!(ngram.stdout == plain.stdout && draft.stdout == plain.stdout);
+    assert!(draft.stderr.contains("guessed") && !plain.stderr.contains("guessed"), "{draft:?}");
+    assert_eq!(succeeds(run().arg("--deterministic")).stdout, plain.stdout);
+    fails(run().arg("--speculate=./gone"), "./gone cannot draft for");
+}
+
+#[test]
 fn bench_refuses_what_it_cannot_measure() {
     for (flags, cause) in [
         (&["--prefill-tokens=2048"][..], "context is 2048"),

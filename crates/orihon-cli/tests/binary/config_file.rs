@@ -76,6 +76,20 @@ fn formats_reach_the_model() {
 }
 
 #[test]
+fn a_draft_lies_beside_the_file_and_its_weights_count() {
+    let (_folder, option) = config(&format!("[models.m]\nsource = '{LLAMA}'\nspeculate = '.'"));
+    let server = Server::start(&[&option, &format!("n={LLAMA}"), "--speculate=ngram"]);
+    let weights = |index: usize| server.memory()["models"][index]["weight_bytes"].as_u64().unwrap();
+    assert_eq!(weights(1), 2 * weights(0));
+    assert_eq!(server.scored("m", &[9; 20]), server.scored("n", &[9; 20]));
+    server.load(json!({"model": "m", "speculate": "."})).json();
+    server.manage("unload", "m").json();
+    server.load(json!({"model": "m", "speculate": "none"})).json();
+    assert_eq!(weights(1), weights(0));
+    fails(&mut serve(&[LLAMA, QWEN3, "--speculate", LLAMA]), "single MODEL");
+}
+
+#[test]
 fn a_cache_stays_between_its_floor_and_its_cap() {
     let (_folder, option) = config("[models.m]\nsource='.'\ncache_floor='4MiB'\ncache_cap=8388608");
     let server = Server::start(&[&option]);

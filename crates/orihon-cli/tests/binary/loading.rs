@@ -41,6 +41,7 @@ fn without_allow_load_only_a_configured_model_can_come_back() {
         (json!({"model": "m", "source": QWEN3}), "source"),
         (json!({"model": "m", "chat_template": "own.jinja"}), "chat_template"),
         (json!({"model": "m", "tokenizer": LLAMA}), "tokenizer"),
+        (json!({"model": "m", "speculate": QWEN3}), "speculate"),
     ] {
         assert_eq!(server.load(body).error(403, "--allow-load")["param"], key);
     }

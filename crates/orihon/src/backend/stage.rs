@@ -5,7 +5,7 @@ pub(super) use super::cuda;
 use super::shared::Shared;
 use super::{Needs, cpu};
 use crate::memory::{Client, Pool};
-use crate::ops::{Element, Limits, Move, Outcome, Program, Step};
+use crate::ops::{Element, Limits, Move, Outcome, Program, Question, Step};
 use crate::{Device, Result};
 
 /// Opens `device`. `Auto` says why it passes over a GPU.
@@ -128,6 +128,11 @@ pub trait Stage: Send {
 
     /// The outcomes of the oldest step in flight, one for each entry.
     fn wait(&mut self) -> Result<Vec<Outcome>>;
+
+    /// What its draft model, if it has one, expects to come next. It may guess fewer tokens.
+    fn guess(&mut self, _: &[Question]) -> Result<Vec<Vec<u32>>> {
+        Ok(Vec::new())
+    }
 }
 
 /// What a stage may keep a copy of on the host.

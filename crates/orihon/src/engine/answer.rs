@@ -33,6 +33,7 @@ pub struct Answer {
     text: Detokenizer,
     stop_strings: StopStrings,
     generated_tokens: usize,
+    guessed_tokens: usize,
     started: Instant,
     time_to_first_token: Option<Duration>,
 }
@@ -56,6 +57,7 @@ impl Answer {
             text: Detokenizer::new(model.tokenizer().clone(), request.is_chat()),
             stop_strings: StopStrings::new(model.stop_strings(request)),
             generated_tokens: 0,
+            guessed_tokens: 0,
             started,
             time_to_first_token: None,
         };
@@ -86,6 +88,7 @@ impl Answer {
         update.scored.into_iter().for_each(|picked| self.tell_prompt_token(picked));
         if let Some(picked) = update.generated {
             self.time_to_first_token.get_or_insert(elapsed);
+            self.guessed_tokens += usize::from(update.was_guessed);
             self.tell_generated_token(picked, update.finish);
         }
         let finish_reason = match (self.stop_strings.matched(), update.finish) {
@@ -100,6 +103,7 @@ impl Answer {
             prompt_tokens: self.prompt.len(),
             cached_tokens: update.cached_tokens,
             generated_tokens: self.generated_tokens,
+            guessed_tokens: self.guessed_tokens,
             time_to_first_token: self.time_to_first_token.unwrap_or(elapsed),
             total_time: elapsed,
         })));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::{EngineBuilder, KvType, Model, Quantization};
+use super::{EngineBuilder, KvType, Model, Quantization, Speculation};
 use crate::checkpoint::{Download, GenerationDefaults};
 use crate::{Device, Result};
 
@@ -19,10 +19,12 @@ pub struct ModelBuilder {
     pub(super) cache_floor: usize,
     pub(super) cache_cap: usize,
     pub(super) pinned: bool,
+    pub(super) deterministic: bool,
     pub(super) offline: bool,
     pub(super) defaults: GenerationDefaults,
     pub(super) kv_type: Option<KvType>,
     pub(super) quantization: Option<Quantization>,
+    pub(super) speculation: Option<Speculation>,
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) chat_template: Option<PathBuf>,
     pub(super) on_download: Box<dyn Fn(&Download) + Send + Sync>,
@@ -39,10 +41,12 @@ impl ModelBuilder {
             cache_floor: 0,
             cache_cap: usize::MAX,
             pinned: false,
+            deterministic: false,
             offline: false,
             defaults: GenerationDefaults::default(),
             kv_type: None,
             quantization: None,
+            speculation: None,
             tokenizer: None,
             chat_template: None,
             on_download: Box::new(|_| {}),
@@ -95,6 +99,12 @@ impl ModelBuilder {
         Self { pinned, ..self }
     }
 
+    /// Makes logprobs the same bits in any batch and from the prefix cache, at some cost in speed.
+    /// On the CPU they always are.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
     /// Refuses to download anything.
     pub fn offline(self, offline: bool) -> Self {
         Self { offline, ..self }
@@ -144,6 +154,12 @@ impl ModelBuilder {
     /// Quantises the weights of a floating-point checkpoint as they are loaded.
     pub fn quantize(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Guesses the next tokens and checks several in one step, while few requests run and the
+    /// guesses hold. Answers are those of plain decoding wherever the kernels are invariant.
+    pub fn speculate(self, speculation: Speculation) -> Self {
+        Self { speculation: Some(speculation), ..self }
     }
 
     /// Uses a `tokenizer.json`, or the one in a folder, in place of the model's own tokenizer.

@@ -67,6 +67,7 @@ pub struct Summary {
     pub(super) prompt_tokens: usize,
     pub(super) cached_tokens: usize,
     pub(super) generated_tokens: usize,
+    pub(super) guessed_tokens: usize,
     pub(super) time_to_first_token: Duration,
     pub(super) total_time: Duration,
 }
@@ -90,6 +91,11 @@ impl Summary {
     /// The number of [`Event::Token`]s.
     pub fn generated_tokens(&self) -> usize {
         self.generated_tokens
+    }
+
+    /// How many of them [speculation](crate::ModelBuilder::speculate) had guessed.
+    pub fn guessed_tokens(&self) -> usize {
+        self.guessed_tokens
     }
 
     /// From the request to its first token, waiting included. With no token, the total time.

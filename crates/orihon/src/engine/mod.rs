@@ -13,6 +13,7 @@ pub mod inspect;
 mod model;
 mod opening;
 mod request;
+mod speculation;
 mod usage;
 
 pub use answer::Answer;
@@ -23,4 +24,5 @@ pub use handle::{Engine, EngineBuilder, simulate_fault};
 pub use info::ModelInfo;
 pub use model::Model;
 pub use request::Request;
+pub use speculation::Speculation;
 pub use usage::{MemoryUse, ModelMemory};

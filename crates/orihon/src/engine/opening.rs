@@ -28,7 +28,7 @@ impl ModelBuilder {
             let (device, known) = (backend.describe(), known.join(", "));
             return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
         }
-        let checkpoint = self.open(if self.offline { Fetch::Nothing } else { Fetch::Missing })?;
+        let checkpoint = self.open(self.fetch())?;
         let Architecture { family, context, mut program } = model::build(&checkpoint)?;
         within("the maximum context of this model", self.max_context, 2..=context)?;
         let ceiling = self.context_ceiling.unwrap_or(context);
@@ -56,17 +56,21 @@ impl ModelBuilder {
         let options = StageOptions {
             kv_type: self.kv_type.map(|kind| kind.0),
             context: self.max_context.unwrap_or(context).min(ceiling),
+            deterministic: self.deterministic,
             cache_floor: self.cache_floor,
             cache_cap: self.cache_cap,
             ..StageOptions::within(&engine.pool, &engine.host_pool, engine.ceiling.highest())?
         };
         let stage = backend.prepare(&program, &options)?;
+        let stage = self.with_draft(stage, &**backend, &options, &tokenizer, vocabulary)?;
         let (limits, needs) = (stage.limits(), stage.needs().clone());
         let kv_type = KvType(stage.footprint().kv_type);
-        let calibrate = || calibration::step(limits, program.groups.len(), &tokenizer, vocabulary);
+        let calibrate = || calibration::step(limits, needs.layouts.len(), &tokenizer, vocabulary);
         let calibration = stage.calibrates().then(calibrate).transpose()?;
         let (name, floor_bytes, pinned) = (self.name.clone(), self.cache_floor, self.pinned);
-        let seat = engine.driver.seat(stage, Terms { name, floor_bytes, pinned, calibration })?;
+        let guessing = self.speculation.as_ref().map(|kind| kind.guessing(limits));
+        let terms = Terms { name, floor_bytes, pinned, guessing, calibration };
+        let seat = engine.driver.seat(stage, terms)?;
 
         let defaults = self.defaults.or(checkpoint.generation().clone());
         let info = ModelInfo {
@@ -90,6 +94,10 @@ impl ModelBuilder {
         let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
         let tokenizer = tokenizer.into();
         Ok(Model::new(Loaded { info, tokenizer, template, defaults, stop_tokens, seat }))
+    }
+
+    pub(super) fn fetch(&self) -> Fetch {
+        if self.offline { Fetch::Nothing } else { Fetch::Missing }
     }
 
     pub(super) fn open(&self, fetch: Fetch) -> Result<Checkpoint<'_>> {

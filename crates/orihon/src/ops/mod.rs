@@ -25,6 +25,6 @@ pub use {
         Attend, Buffer, CacheGroup, CacheLayer, Epilogue, Head, Linear, Norm, Op, Program, Rope,
         RopeAndStore,
     },
-    step::{Entry, Input, Limits, Move, Outcome, Output, Step},
+    step::{Entry, Input, Limits, Move, Outcome, Output, Question, Step},
     tensor::{Packed, Packing, Source, Tensor, paired_place},
 };

@@ -52,6 +52,16 @@ pub enum Outcome {
     NotFinite,
 }
 
+/// A sequence whose next tokens a draft model is to guess.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Question<'a> {
+    pub tokens: &'a [u32],
+    /// For each cache group. They have room for the guesses.
+    pub blocks: Vec<Vec<u32>>,
+    /// One for each guess that is wanted.
+    pub picks: Vec<Pick>,
+}
+
 /// A block of the cache that gets another number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Move {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Job;
 use crate::ops::Adjustment;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Adjustments {
     list: Vec<Adjustment>,
     index_of: HashMap<u32, usize>,

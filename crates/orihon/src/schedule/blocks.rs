@@ -180,6 +180,15 @@ impl Cache {
         fits
     }
 
+    /// Lengthens `lease` towards `tokens` positions, but asks for no memory. It takes a cached
+    /// block only if the cache can never grow. Returns the positions that it covers.
+    pub fn stretch(&mut self, lease: &mut Lease, tokens: usize) -> usize {
+        if self.usage().filled < self.capacity || self.capacity == self.most {
+            self.extend(lease, tokens, &mut |_| Grant::Refused);
+        }
+        lease.tables[0].len() * self.block_tokens
+    }
+
     /// Offers the leading blocks of `lease` to other sequences, as holding `prefixes`.
     pub fn publish(&mut self, lease: &mut Lease, prefixes: &[PrefixHash]) {
         for (pool, table) in self.pools.iter_mut().zip(&lease.tables) {

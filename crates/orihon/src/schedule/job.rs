@@ -26,7 +26,7 @@ pub struct Job {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub(super) u64);
 
-/// What one step did for one job.
+/// What one step did for one job. Each further token of that step has one of its own.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Update {
     /// How much of the prompt was in the prefix cache when the job first ran.
@@ -34,6 +34,8 @@ pub struct Update {
     /// The next tokens of the prompt, with their logprobs.
     pub scored: Vec<Picked>,
     pub generated: Option<Picked>,
+    /// Whether that token had been guessed.
+    pub was_guessed: bool,
     pub finish: Option<Finish>,
 }
 

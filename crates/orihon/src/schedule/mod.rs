@@ -2,9 +2,11 @@
 //!
 //! A sequence has tokens that are known and tokens that are computed. A step spends its rows on
 //! closing that difference: first for the streams that lack one token, then for the rest by age.
+//! A stream may add guesses at its next tokens, which change when it gets them but never which.
 
 mod adjustments;
 mod blocks;
+mod guesser;
 mod job;
 mod prefix;
 mod sequence;
@@ -15,14 +17,17 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use blocks::{Grant, Usage, Want};
+pub use guesser::Guessing;
 pub use job::{Finish, Job, JobId, Update};
 
-use crate::ops::{Limits, Move, Outcome, Step};
+use crate::Result;
+use crate::ops::{Limits, Move, Outcome, Question, Step};
 use blocks::{Cache, Grow};
 use sequence::{Sequence, Ticket};
 
 pub struct Scheduler {
     limits: Limits,
+    guessing: Option<Guessing>,
     cache: Cache,
     /// Oldest first. The first `running` of them hold blocks.
     sequences: VecDeque<Sequence>,
@@ -35,16 +40,17 @@ pub struct Scheduler {
 
 /// A step being filled.
 #[derive(Default)]
-struct Draft {
+struct Plan {
     step: Step,
     tickets: Vec<Ticket>,
     rows: usize,
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, groups: usize) -> Self {
+    pub fn new(limits: Limits, groups: usize, guessing: Option<Guessing>) -> Self {
         Self {
             limits,
+            guessing,
             cache: Cache::new(groups, limits.blocks, limits.block_tokens),
             sequences: VecDeque::new(),
             running: 0,
@@ -115,28 +121,50 @@ impl Scheduler {
         true
     }
 
+    /// Gives the streams guesses for the next step, if the batch is small and none is in flight.
+    /// `ask` answers for the draft model.
+    pub fn guess(&mut self, ask: impl FnOnce(&[Question]) -> Result<Vec<Vec<u32>>>) -> Result<()> {
+        let Some((guessing, most)) = self.guesses_each().filter(|_| self.in_flight.is_empty())
+        else {
+            return Ok(());
+        };
+        let mut asking = Vec::new();
+        for (index, sequence) in self.sequences.iter_mut().take(self.running).enumerate() {
+            let count = sequence.prepare_guesses(guessing, most, &mut self.cache);
+            asking.extend((guessing.has_draft && count > 0).then_some((index, count)));
+        }
+        let question = |&(index, count): &(usize, usize)| {
+            self.sequences[index].question(count, self.limits.block_tokens)
+        };
+        let answers = ask(&Vec::from_iter(asking.iter().map(question)))?;
+        for ((index, _), guesses) in asking.into_iter().zip(answers) {
+            self.sequences[index].guesses = guesses;
+        }
+        Ok(())
+    }
+
     /// The next step to submit, unless there is nothing to do before a result or memory arrives.
     /// Waiting jobs start only if it `admits` them.
     pub fn next_step(&mut self, admits: bool, grow: Grow) -> Option<Step> {
-        if self.in_flight.len() == self.limits.steps_in_flight {
+        if self.in_flight.len() == self.limits.steps_in_flight || self.waits_to_guess() {
             return None;
         }
-        let mut draft = Draft::default();
-        let admits = !self.continue_streams(&mut draft, grow) && admits;
+        let mut plan = Plan::default();
+        let admits = !self.continue_streams(&mut plan, grow) && admits;
         for index in 0..self.running {
             if self.sequences[index].is_reading() {
-                self.schedule(index, &mut draft);
+                self.schedule(index, &mut plan);
             }
         }
-        while admits && draft.rows < self.limits.step_rows && self.admit_next(grow) {
-            self.schedule(self.running - 1, &mut draft);
+        while admits && plan.rows < self.limits.step_rows && self.admit_next(grow) {
+            self.schedule(self.running - 1, &mut plan);
         }
-        if draft.tickets.is_empty() {
+        if plan.tickets.is_empty() {
             return None;
         }
         self.steps_made += 1;
-        self.in_flight.push_back(draft.tickets);
-        Some(draft.step)
+        self.in_flight.push_back(plan.tickets);
+        Some(plan.step)
     }
 
     /// Takes the outcomes of the oldest step in flight, and tells each job what is new.
@@ -144,22 +172,39 @@ impl Scheduler {
         let tickets = self.in_flight.pop_front().expect("a step is in flight");
         for (ticket, outcome) in tickets.into_iter().zip(outcomes) {
             let Some(index) = self.index_of(ticket.id) else { continue };
-            let update = self.sequences[index].complete(&ticket, outcome, &mut self.cache);
-            if update.finish.is_some() {
-                self.remove(ticket.id);
+            for update in self.sequences[index].complete(&ticket, outcome, &mut self.cache) {
+                if update.finish.is_some() {
+                    self.remove(ticket.id);
+                }
+                emit(ticket.id, update);
             }
-            emit(ticket.id, update);
         }
+    }
+
+    /// The most guesses for each stream, unless the batch leaves no room for one.
+    fn guesses_each(&self) -> Option<(Guessing, usize)> {
+        let guessing = self.guessing?;
+        let rows = guessing.rows.checked_div(self.running).filter(|&rows| rows > 1)?;
+        Some((guessing, rows - 1))
+    }
+
+    /// Guesses follow known tokens, so steps do not overlap while guessing pays.
+    fn waits_to_guess(&mut self) -> bool {
+        let Some(guessing) = self.guessing else { return false };
+        let has_room = self.guesses_each().is_some();
+        let mut running = self.sequences.iter_mut().take(self.running);
+        self.in_flight.iter().flatten().any(|ticket| !ticket.guesses.is_empty())
+            || (has_room && running.any(|sequence| sequence.hopes_to_guess(guessing)))
     }
 
     /// Gives each running stream its next position, at the cost of the youngest sequences if need
     /// be. The oldest is never preempted, so this cannot loop. Returns whether memory was short.
-    fn continue_streams(&mut self, draft: &mut Draft, grow: Grow) -> bool {
+    fn continue_streams(&mut self, plan: &mut Plan, grow: Grow) -> bool {
         let mut memory_is_short = false;
         for index in 0..self.running {
             while index < self.running && self.sequences[index].is_streaming(self.steps_made) {
                 if self.sequences[index].grow(&mut self.cache, grow) {
-                    self.schedule(index, draft);
+                    self.schedule(index, plan);
                     break;
                 }
                 memory_is_short = true;
@@ -180,14 +225,14 @@ impl Scheduler {
         admitted
     }
 
-    fn schedule(&mut self, index: usize, draft: &mut Draft) {
-        let room = self.limits.step_rows - draft.rows;
+    fn schedule(&mut self, index: usize, plan: &mut Plan) {
+        let room = self.limits.step_rows - plan.rows;
         if room > 0 {
-            let place = (self.steps_made, draft.tickets.len());
+            let place = (self.steps_made, plan.tickets.len());
             let (entry, ticket) = self.sequences[index].advance(room, place, &mut self.cache);
-            draft.rows += entry.rows();
-            draft.step.entries.push(entry);
-            draft.tickets.push(ticket);
+            plan.rows += entry.rows();
+            plan.step.entries.push(entry);
+            plan.tickets.push(ticket);
         }
     }
 

@@ -5,6 +5,7 @@ mod oracle;
 mod pool;
 mod quantised;
 mod requests;
+mod speculation;
 
 use std::path::{Path, PathBuf};
 

@@ -77,6 +77,7 @@ impl MemoryBench {
             self.options.settings().max_context.is_none(),
             "--max-context has no effect: the context follows the lengths of the requests"
         );
+        ensure!(self.options.settings().speculate.is_none(), "--speculate is for `bench model`");
         let setup = Setup::new(&self)?;
         note(format_args!("Running {} on {}", setup.source, setup.device));
         let mut report = json!({"model": setup.source, "device": setup.device, "seed": self.seed});

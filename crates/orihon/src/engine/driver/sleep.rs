@@ -18,8 +18,12 @@ impl Tenant {
     /// What it has to be given before it can wake.
     fn waking_bytes(&self) -> usize {
         let footprint = self.footprint();
-        let cache = self.needs.cache_bytes(self.floor_blocks()).max(footprint.parked_bytes);
+        let cache = self.needs.cache_bytes(self.waking_blocks());
         footprint.missing_bytes + cache.saturating_sub(footprint.cache_bytes)
+    }
+
+    fn waking_blocks(&self) -> usize {
+        self.scheduler.usage().capacity.max(self.floor_blocks())
     }
 
     /// Frees a copy on the host. Only a model with no running job has its cache there.
@@ -40,7 +44,7 @@ impl Worker {
         let (bytes, parked) =
             (self.tenants[index].waking_bytes(), self.tenants[index].footprint().parked_bytes);
         // Old prefixes are not worth waiting for running jobs.
-        if !self.has_idle(bytes, claim) && self.has_idle(bytes - parked, claim) {
+        if !self.has_idle(bytes, claim) && self.has_idle(bytes.saturating_sub(parked), claim) {
             self.tenants[index].drop_copy(Kept::Cache);
         }
         let bytes = self.tenants[index].waking_bytes();
@@ -71,7 +75,7 @@ impl Worker {
             return Ok(false);
         }
         let tenant = &mut self.tenants[index];
-        let blocks = tenant.scheduler.usage().capacity.max(tenant.floor_blocks());
+        let blocks = tenant.waking_blocks();
         let claimed = tenant.stage().claim(blocks);
         if !self.granted(claimed)? {
             return Ok(false);

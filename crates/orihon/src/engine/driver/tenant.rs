@@ -8,7 +8,7 @@ use super::{Allowance, Client, Reply, TenantId};
 use crate::backend::{Footprint, Needs, Stage};
 use crate::engine::ModelMemory;
 use crate::ops::Step;
-use crate::schedule::{Job, JobId, Scheduler};
+use crate::schedule::{Guessing, Job, JobId, Scheduler};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default)]
@@ -18,6 +18,7 @@ pub struct Terms {
     /// The cache that it keeps while it is awake.
     pub floor_bytes: usize,
     pub pinned: bool,
+    pub guessing: Option<Guessing>,
     /// To be run before any job, once.
     pub calibration: Option<Step>,
 }
@@ -70,11 +71,11 @@ impl Tenant {
         let (needs, now) = (stage.needs().clone(), Instant::now());
         Self {
             id,
-            terms,
             allowance: Allowance::default(),
             state: State::Asleep,
             parting: stage.footprint(),
-            scheduler: Scheduler::new(stage.limits(), needs.layouts.len()),
+            scheduler: Scheduler::new(stage.limits(), needs.layouts.len(), terms.guessing),
+            terms,
             needs,
             stage: Some(stage),
             helper: None,

@@ -165,6 +165,8 @@ impl Worker {
         let admits = tenant.sleepers.is_empty() && (is_new || !owes);
         let needy = tenant.starved_since.map_or(Claim::Needs, Claim::Starves);
         tenant.refused = None;
+        let stage = tenant.stage.as_mut().expect("it is awake");
+        tenant.scheduler.guess(|questions| stage.guess(questions))?;
         loop {
             let Tenant { scheduler, stage, needs, refused, grew_at, .. } = tenant;
             let (stage, mut fault) = (stage.as_mut().expect("it is awake"), Ok(()));

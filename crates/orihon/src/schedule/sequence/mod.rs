@@ -1,7 +1,10 @@
 //! One job's progress. Counts advance when a step is made, ahead of its result.
 
+mod guesses;
+
 use super::adjustments::Adjustments;
 use super::blocks::{Cache, Grow, Lease};
+use super::guesser::Guesser;
 use super::prefix::Prefixes;
 use super::{Finish, Job, JobId, Update};
 use crate::ops::{Draw, Entry, Input, Outcome, Output, Pick, Selection, random};
@@ -23,6 +26,9 @@ pub struct Sequence {
     cached_tokens: Option<usize>,
     adjustments: Adjustments,
     prefixes: Prefixes,
+    guesser: Guesser,
+    /// What its next entry puts to the test. They never count as computed before they hold.
+    pub guesses: Vec<u32>,
     pub lease: Lease,
 }
 
@@ -31,6 +37,7 @@ pub struct Ticket {
     pub id: JobId,
     draws: bool,
     is_last: bool,
+    pub guesses: Vec<u32>,
 }
 
 impl Sequence {
@@ -46,6 +53,8 @@ impl Sequence {
             cached_tokens: None,
             adjustments: Adjustments::default(),
             prefixes: Prefixes::new(&job.cache_salt),
+            guesser: Guesser::new(),
+            guesses: Vec::new(),
             lease: Lease::default(),
             job,
         }
@@ -99,6 +108,7 @@ impl Sequence {
     pub fn give_up_blocks(&mut self, cache: &mut Cache) {
         cache.release(std::mem::take(&mut self.lease));
         self.computed = 0;
+        self.guesses.clear();
     }
 
     /// The entry for its next positions, `room` at most.
@@ -113,42 +123,83 @@ impl Sequence {
         // Picks belong to an entry's last positions, and nothing is picked after a final token.
         let target = if left == 0 { (length - 1).max(self.computed + 1) } else { length };
         let (start, end) = (self.computed, target.min(self.computed + room));
+        let mut guesses = std::mem::take(&mut self.guesses);
+        guesses.truncate(room - (end - start));
         let input = match self.draws_in_flight {
-            0 => Input::Tokens(self.tokens[start..end].to_vec()),
+            0 => Input::Tokens([&self.tokens[start..end], &guesses].concat()),
             _ => Input::Sampled { entry: self.place.1 },
         };
-        let caught_up = end == target;
-        let ticket =
-            Ticket { id: self.id, draws: caught_up && left > 0, is_last: caught_up && left <= 1 };
+        let (draws, is_last) = (end == target && left > 0, end == target && left <= 1);
         let mut picks = self.score(end);
-        picks.extend(ticket.draws.then(|| self.draw(length)));
+        picks.extend(draws.then(|| self.draw(length, &self.adjustments)));
+        picks.extend(self.draws_after(&guesses));
 
         self.computed = end;
-        self.draws_in_flight += usize::from(ticket.draws);
-        (self.place, self.exhausted) = (place, ticket.is_last);
+        self.draws_in_flight += usize::from(draws);
+        (self.place, self.exhausted) = (place, is_last);
         // Published before the step runs, so that jobs admitted into the same step share it.
         self.publish(cache);
-        let blocks = self.lease.tables(end.div_ceil(cache.block_tokens));
-        (Entry { position: start, input, blocks, output: Output::Picks(picks) }, ticket)
+        let blocks = self.lease.tables((end + guesses.len()).div_ceil(cache.block_tokens));
+        let entry = Entry { position: start, input, blocks, output: Output::Picks(picks) };
+        (entry, Ticket { id: self.id, draws, is_last, guesses })
     }
 
-    pub fn complete(&mut self, ticket: &Ticket, outcome: Outcome, cache: &mut Cache) -> Update {
-        let update = Update { cached_tokens: self.cached_tokens.unwrap_or(0), ..Update::default() };
-        let Outcome::Picks(mut scored) = outcome else {
-            return Update { finish: Some(Finish::NotFinite), ..update };
-        };
-        let mut finish = ticket.is_last.then_some(Finish::Length);
-        let generated = if ticket.draws { scored.pop() } else { None };
-        if let Some(picked) = &generated {
-            self.draws_in_flight -= 1;
-            self.tokens.push(picked.token);
-            self.adjustments.count_generated(picked.token);
-            self.publish(cache);
-            if self.job.stop_tokens.contains(&picked.token) {
-                finish = Some(Finish::StopToken);
+    /// A draw counts only if all guesses before it were what was drawn in their places.
+    pub fn complete(
+        &mut self,
+        ticket: &Ticket,
+        outcome: Outcome,
+        cache: &mut Cache,
+    ) -> Vec<Update> {
+        let blank = Update { cached_tokens: self.cached_tokens.unwrap_or(0), ..Update::default() };
+        let guesses = &ticket.guesses;
+        self.draws_in_flight -= usize::from(ticket.draws);
+        let mut scored = match outcome {
+            Outcome::Picks(picks) => picks,
+            _ if guesses.is_empty() => {
+                return vec![Update { finish: Some(Finish::NotFinite), ..blank }];
             }
+            // A wrong guess may be to blame, so the position is computed again by itself.
+            _ => {
+                self.computed = self.computed.saturating_sub(1);
+                self.guesser.learn(guesses.len(), 0, self.tokens.len() + 1);
+                return Vec::new();
+            }
+        };
+        if !ticket.draws {
+            return vec![Update {
+                scored,
+                finish: ticket.is_last.then_some(Finish::Length),
+                ..blank
+            }];
         }
-        Update { scored, generated, finish, ..update }
+        let mut updates = Vec::new();
+        for (index, picked) in
+            scored.split_off(scored.len() - 1 - guesses.len()).into_iter().enumerate()
+        {
+            let (finish, was_guessed) =
+                (self.push(picked.token), guesses.get(index) == Some(&picked.token));
+            let (scored, generated) = (std::mem::take(&mut scored), Some(picked));
+            updates.push(Update { scored, generated, was_guessed, finish, ..blank });
+            if finish.is_some() || !was_guessed {
+                break;
+            }
+            // Unless it was preempted meanwhile.
+            self.computed += usize::from(self.computed > 0);
+        }
+        if !guesses.is_empty() {
+            self.guesser.learn(guesses.len(), updates.len() - 1, self.tokens.len());
+        }
+        self.publish(cache);
+        updates
+    }
+
+    fn push(&mut self, token: u32) -> Option<Finish> {
+        self.tokens.push(token);
+        self.adjustments.count_generated(token);
+        let is_full = self.tokens.len() - self.job.prompt.len() == self.job.max_tokens;
+        let stops = self.job.stop_tokens.contains(&token);
+        stops.then_some(Finish::StopToken).or(is_full.then_some(Finish::Length))
     }
 
     /// A pick for each position before `end` that predicts a prompt token not scored yet.
@@ -160,11 +211,11 @@ impl Sequence {
         wanted.map(given).collect()
     }
 
-    fn draw(&self, position: usize) -> Pick {
+    fn draw(&self, position: usize, adjustments: &Adjustments) -> Pick {
         let draw = Draw {
             sampling: self.job.sampling,
             uniform: (random::bits(self.job.seed, position as u64) >> 32) as u32,
-            adjustments: self.adjustments.list().to_vec(),
+            adjustments: adjustments.list().to_vec(),
         };
         Pick { selection: Selection::Draw(draw), logprobs: self.job.logprobs }
     }

@@ -1,4 +1,7 @@
-//! The scheduler against a stage whose "model" is a hash of all that it finds in the cache.
+//! The scheduler against a fake stage.
+
+mod fake;
+mod guessing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -8,71 +11,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::ops::{Adjustment, Entry, Input, Pick, Picked, Sampling, Selection, random};
 use crate::testing::seeded;
-
-const GROUPS: usize = 2;
-const VOCABULARY: u64 = 7;
-
-/// Any wrong block, position, random number or penalty changes its picks.
-struct FakeStage {
-    limits: Limits,
-    /// By group, block and offset: the hash of the prefix that ends there.
-    slots: HashMap<(usize, u32, usize), u64>,
-    last_picks: Vec<Option<u32>>,
-    results: VecDeque<Vec<Outcome>>,
-    steps: Vec<Step>,
-}
-
-impl FakeStage {
-    fn submit(&mut self, step: Step) {
-        assert!(step.rows() <= self.limits.step_rows);
-        assert!(step.entries.len() <= self.limits.step_entries);
-        let outcomes: Vec<_> = step.entries.iter().map(|entry| self.run(entry)).collect();
-        self.last_picks = outcomes.iter().map(|picks| picks.last().map(|p| p.token)).collect();
-        self.results.push_back(outcomes.into_iter().map(Outcome::Picks).collect());
-        self.steps.push(step);
-    }
-
-    fn run(&mut self, entry: &Entry) -> Vec<Picked> {
-        let (tokens, sampled) = match entry.input {
-            Input::Tokens(ref tokens) => (tokens.clone(), None),
-            Input::Sampled { entry } => {
-                (vec![self.last_picks[entry].unwrap()], self.last_picks[entry])
-            }
-            Input::Hidden(_) => unreachable!(),
-        };
-        let size = self.limits.block_tokens;
-        let slots =
-            |at: usize| (0..GROUPS).map(move |g| (g, entry.blocks[g][at / size], at % size));
-        let mut states = Vec::new();
-        for (at, token) in (entry.position..).zip(tokens) {
-            let cached = (0..at).flat_map(slots).map(|slot| self.slots[&slot]);
-            let state = cached.fold(token.into(), random::bits);
-            assert!(slots(at).all(|(_, block, _)| (block as usize) < self.limits.blocks));
-            self.slots.extend(slots(at).map(|slot| (slot, state)));
-            states.push(state);
-        }
-        let states = &states[states.len() - entry.picks().len()..];
-        entry
-            .picks()
-            .iter()
-            .zip(states)
-            .map(|(pick, &state)| choose(pick, state, sampled))
-            .collect()
-    }
-}
-
-fn choose(pick: &Pick, state: u64, sampled: Option<u32>) -> Picked {
-    let token = match &pick.selection {
-        Selection::Given(token) => *token,
-        Selection::Draw(draw) => {
-            let counted = draw.adjustments.iter().map(|a| a.generated * (a.token + 1));
-            let pending = sampled.filter(|_| draw.sampling.has_penalties()).map(|token| token + 1);
-            let penalty: u32 = counted.chain(pending).sum();
-            (random::bits(state ^ u64::from(draw.uniform), penalty.into()) % VOCABULARY) as u32
-        }
-    };
-    Picked { token, logprob: Some((state >> 40) as f32), top: Vec::new() }
-}
+use fake::{FakeStage, GROUPS};
 
 #[derive(Debug, Default, PartialEq)]
 struct Transcript {
@@ -86,21 +25,45 @@ struct Rig {
     stage: FakeStage,
     transcripts: BTreeMap<JobId, Transcript>,
     cached: BTreeMap<JobId, usize>,
+    /// What the draft knows: whole sequences. It answers from the first that fits.
+    foresight: Vec<Vec<u32>>,
 }
 
 impl Rig {
     fn new(limits: Limits) -> Self {
+        Self::guessing(limits, None)
+    }
+
+    fn guessing(limits: Limits, guessing: Option<Guessing>) -> Self {
         let (slots, last_picks, results, steps) = Default::default();
         let stage = FakeStage { limits, slots, last_picks, results, steps };
-        let (transcripts, cached) = Default::default();
-        Self { scheduler: Scheduler::new(limits, GROUPS), stage, transcripts, cached }
+        let (transcripts, cached, foresight) = Default::default();
+        Self {
+            scheduler: Scheduler::new(limits, GROUPS, guessing),
+            stage,
+            transcripts,
+            cached,
+            foresight,
+        }
     }
 
     /// One turn of the engine's loop. False when there was nothing to do.
     fn turn(&mut self) -> bool {
-        while let Some(step) =
-            self.scheduler.next_step(true, &mut |want| Grant::Blocks(want.blocks))
-        {
+        let answer = |question: &Question| {
+            let known = self.foresight.iter().find_map(|all| all.strip_prefix(question.tokens));
+            known
+                .unwrap_or_default()
+                .iter()
+                .chain([0].iter().cycle())
+                .take(question.picks.len())
+                .copied()
+                .collect()
+        };
+        self.scheduler.guess(|questions| Ok(questions.iter().map(answer).collect())).unwrap();
+        // Guesses take only blocks that a slab has to spare.
+        let slab = if self.scheduler.guessing.is_some() { 3 } else { 1 };
+        let mut grow = |want: Want| Grant::Blocks(want.blocks.next_multiple_of(slab));
+        while let Some(step) = self.scheduler.next_step(true, &mut grow) {
             self.stage.submit(step);
         }
         self.stage.results.pop_front().map(|outcomes| self.deliver(outcomes)).is_some()
@@ -313,18 +276,24 @@ prop_compose! {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(1000))]
 
     #[test]
-    fn no_crowd_preemption_compaction_or_cancellation_changes_a_result(
+    fn no_crowd_guess_preemption_compaction_or_cancellation_changes_a_result(
         arrivals in vec((any_job(), 0..4usize, any::<u8>(), 0..3usize, 0..20usize), 1..12),
         (step_rows, step_entries, steps_in_flight) in (1..20usize, 1..8usize, 1..4usize),
         blocks in 10..20usize,
+        guessing in proptest::option::weighted(0.7, (any::<bool>(), 2..24usize)),
     ) {
         let limits = Limits { step_rows, step_entries, steps_in_flight, blocks, ..ROOMY };
-        let mut rig = Rig::new(limits);
+        let guessing = guessing.map(|(has_draft, rows)| Guessing { has_draft, rows });
+        let mut rig = Rig::guessing(limits, guessing);
         let mut jobs = Vec::new();
         for (job, turns, victim, preempted, kept) in arrivals {
+            // Right but for one token, somewhere.
+            let mut foreseen = guessing::whole_sequence(&job);
+            foreseen.iter_mut().skip(job.prompt.len() + kept).take(1).for_each(|token| *token ^= 1);
+            rig.foresight.push(foreseen);
             jobs.push((rig.scheduler.add(job.clone()), job));
             (0..turns).for_each(|_| _ = rig.turn());
             if usize::from(victim / 8) < jobs.len() {

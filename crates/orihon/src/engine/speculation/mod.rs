@@ -1,0 +1,67 @@
+//! Speculative decoding: its setting, and opening a draft model.
+
+mod draft;
+mod paired;
+
+use super::ModelBuilder;
+use crate::backend::{Backend, Stage, StageOptions};
+use crate::checkpoint::Checkpoint;
+use crate::error::require;
+use crate::model::{self, Architecture};
+use crate::ops::{Limits, Op};
+use crate::schedule::Guessing;
+use crate::text::Tokenizer;
+use crate::{Error, Result};
+use paired::Paired;
+
+/// Where the guesses of [`ModelBuilder::speculate`] come from.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Speculation {
+    /// What followed the last few tokens earlier in the prompt or the answer.
+    Ngram,
+    /// A smaller model with the same vocabulary, named as for [`Model::load`](crate::Model::load).
+    Draft(String),
+}
+
+impl Speculation {
+    /// Steps are sized by what the device computes in a while: 16 rows on a CPU, 64 on a GPU.
+    pub(super) fn guessing(&self, limits: Limits) -> Guessing {
+        Guessing { has_draft: *self != Self::Ngram, rows: (limits.step_rows / 12).min(64) }
+    }
+}
+
+impl ModelBuilder {
+    /// Joins the draft model, if there is one, to the stage of the model that it guesses for.
+    pub(super) fn with_draft(
+        &self,
+        target: Box<dyn Stage>,
+        backend: &dyn Backend,
+        options: &StageOptions,
+        tokenizer: &Tokenizer,
+        vocabulary: usize,
+    ) -> Result<Box<dyn Stage>> {
+        let Some(Speculation::Draft(source)) = &self.speculation else { return Ok(target) };
+        let pair = || {
+            let checkpoint = Checkpoint::fetching(source, self.fetch(), &*self.on_download)?;
+            let Architecture { context, mut program, .. } = model::build(&checkpoint)?;
+            let own = Tokenizer::load(&checkpoint)?;
+            let Some(Op::Head(head)) = program.ops.last_mut() else {
+                return Err(Error::checkpoint("it cannot generate text"));
+            };
+            head.vocabulary = head.vocabulary.min(own.len());
+            let size = head.vocabulary;
+            require!(size == vocabulary, "its vocabulary has {size} tokens, and not {vocabulary}");
+            let differs = |&id: &u32| own.token_bytes(id) != tokenizer.token_bytes(id);
+            if let Some(id) = (0..size as u32).find(differs) {
+                return Err(Error::invalid(format!("its vocabulary differs at token {id}")));
+            }
+            // The default cache needs no calibration.
+            let context = context.min(options.context);
+            let own_options = StageOptions { kv_type: None, context, ..options.clone() };
+            Paired::new(target, backend.prepare(&program, &own_options)?, options)
+        };
+        let cause = |error| format!("{source} cannot draft for {}: {error}", self.name);
+        Ok(Box::new(pair().map_err(|error| Error::new(error.kind(), cause(error)))?))
+    }
+}
