@@ -33,7 +33,7 @@ impl<E> Upcoming for *const [E; LANES] {
     #[inline(always)]
     fn fetch<S: Simd>(self, simd: S, step: usize) {
         for line in (0..UNROLL * size_of::<[E; LANES]>()).step_by(64) {
-            simd.prefetch(self.wrapping_add(step).cast::<u8>().wrapping_add(line));
+            simd.prefetch_far(self.wrapping_add(step).cast::<u8>().wrapping_add(line));
         }
     }
 }

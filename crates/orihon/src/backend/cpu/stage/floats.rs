@@ -2,9 +2,12 @@
 
 use std::marker::PhantomData;
 
-use super::linear::{Job, Sums};
+use super::linear::{Job, STRIP, Sums};
 use super::simd::{LANES, Portable, Simd, Stored};
 use super::tile::{self, Operand, Product};
+
+/// Up to this size, a strip of panels is fetched while the one before it is read.
+const SHORT_BYTES: usize = 64 << 10;
 
 /// Turns up to sixteen rows, which need no alignment, into one panel.
 pub fn pack<E: Stored>(rows: &[u8], panel: &mut [u8]) {
@@ -55,7 +58,10 @@ impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
         let right = std::array::from_fn(|p| {
             let bytes = panels[first_panel + p];
             let panel = bytemuck::cast_slice::<_, [E; LANES]>(bytes);
-            Operand { panel, upcoming: panel.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES) }
+            // A fixed distance would run from a short panel into its neighbour, which is read too.
+            let ahead =
+                if bytes.len() <= SHORT_BYTES { STRIP * bytes.len() } else { S::PREFETCH_BYTES };
+            Operand { panel, upcoming: panel.as_ptr().wrapping_byte_add(ahead) }
         });
         let mut sums = [[simd.splat(0.0); P]; M];
         tile::accumulate(simd, &mut sums, left, right);

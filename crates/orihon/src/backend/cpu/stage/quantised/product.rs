@@ -59,6 +59,7 @@ impl<const Q: usize> Kernel<Q> {
         sums.iter_mut().for_each(|row| row[index] = [0.0; LANES]);
         let mut rest = inputs;
         for block in panel.chunks_exact(block) {
+            simd.prefetch(block.as_ptr().wrapping_add(S::PREFETCH_BYTES));
             let scale = match format.scale_is_bf16() {
                 true => simd.load_bf16(&read(block, 0)),
                 false => simd.load_f16(&read(block, 0)),
