@@ -48,7 +48,7 @@ pub trait Backend: Send + Sync {
     /// The hardware, for people: "NVIDIA H100 80GB HBM3" or "CPU (AVX2, 2 threads)".
     fn describe(&self) -> String;
 
-    /// Whether a position's results are the same bits in any batch.
+    /// Whether a position's results can be the same bits in any batch.
     fn is_invariant(&self) -> bool;
 
     /// The formats that its cache can have.

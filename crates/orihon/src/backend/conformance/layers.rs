@@ -4,7 +4,6 @@ use super::programs::{Heads, Maker};
 use super::reference::{self, Matrix};
 use super::rig::{Rig, Sequence};
 use super::{Failure, Run, Verdict, within, worst};
-use crate::Device;
 use crate::backend::Backend;
 use crate::ops::quant::Quant;
 use crate::ops::{Buffer, CacheGroup, Element, Entry, Epilogue, Input, Op, Outcome, Output};
@@ -41,8 +40,10 @@ pub fn check(backend: &dyn Backend, run: Run) {
         run(format!("gated product, {element}"), &|| feed_forward(backend, element, 256, 256));
     }
     run("stacked product of mixed formats".into(), &|| stacked(backend));
-    if backend.device() == Device::Cpu {
-        run("gated product, reordered inputs".into(), &|| reordered(backend));
+    run("stacked product of quantised formats".into(), &|| stacked_quants(backend));
+    run("gated product, reordered inputs".into(), &|| reordered(backend));
+    for (name, tile) in [("rows", [1, 384]), ("tiles", [128, 128])] {
+        run(format!("gated product, fp8 with scales for {name}"), &|| in_fp8(backend, tile));
     }
     let shapes = [
         heads(3, 3, 32, Some(19)),
@@ -181,6 +182,26 @@ fn stacked(backend: &dyn Backend) -> Verdict {
     products(backend, maker)
 }
 
+fn stacked_quants(backend: &dyn Backend) -> Verdict {
+    let mut maker = Maker::new(Element::Quant(Quant::Q4K), 1280);
+    maker.project(&[48, 24, 16, 168], true, Epilogue::Store, Buffer::Inner);
+    maker.element = Element::Quant(Quant::Q6K);
+    let last = maker.tensor(168, 1280, 0.03);
+    if let Some(Op::Linear(linear)) = maker.program.ops.last_mut() {
+        linear.weights[3] = last;
+    }
+    maker.add_back(Buffer::Inner, 256, true);
+    products(backend, maker)
+}
+
+fn in_fp8(backend: &dyn Backend, tile: [usize; 2]) -> Verdict {
+    let mut maker = Maker::new(Element::Bf16, 384);
+    maker.fp8_tile = Some(tile);
+    maker.project(&[336, 336], true, Epilogue::SiluGate, Buffer::Inner);
+    maker.add_back(Buffer::Inner, 336, false);
+    products(backend, maker)
+}
+
 fn attending(element: Element, groups: &[Heads]) -> Maker {
     let mut maker = Maker::new(element, 64);
     groups.iter().for_each(|&heads| maker.attention(heads));
@@ -270,8 +291,13 @@ fn invariance(backend: &dyn Backend, kv_type: Element) -> Verdict {
     maker.project(&[256], false, Epilogue::Store, Buffer::Inner);
     maker.element = Element::Quant(Quant::Q6K);
     maker.add_back(Buffer::Inner, 256, false);
+    maker.fp8_tile = Some([1, 64]);
+    maker.project(&[48], false, Epilogue::Store, Buffer::Inner);
+    maker.add_back(Buffer::Inner, 48, false);
     let inputs = inputs(&mut maker, &[600, 45, 300]);
-    let mut rig = Rig::new(backend, &maker.program, Some(kv_type))?;
+    let mut rig = Rig::deterministic(backend, &maker.program, kv_type)?;
+    // A cache may take its scales from the first step.
+    rig.run(&inputs[1..2], &[45])?;
     let alone = rig.run(&inputs[..1], &[1])?.remove(0);
     for pieces in [&[600], MIXED, &[2, 5, 4]] {
         let among_others = rig.run(&inputs, pieces)?.remove(0);

@@ -17,6 +17,8 @@ pub struct Heads {
 
 pub struct Maker {
     pub element: Element,
+    /// Makes matrices FP8, with a scale for this many rows and columns.
+    pub fp8_tile: Option<[usize; 2]>,
     pub program: Program,
     seed: u64,
 }
@@ -25,13 +27,29 @@ impl Maker {
     pub fn new(element: Element, hidden_size: usize) -> Self {
         let program =
             Program { hidden_size, ops: Vec::new(), groups: Vec::new(), ropes: Vec::new() };
-        Self { element, program, seed: 0 }
+        Self { element, fp8_tile: None, program, seed: 0 }
     }
 
     pub fn tensor(&mut self, rows: usize, columns: usize, deviation: f32) -> Arc<Tensor> {
+        let Some(tile) = self.fp8_tile else {
+            return self.random(self.element, [rows, columns], deviation);
+        };
+        let codes = self.random(Element::Fp8, [rows, columns], 64.0);
+        let grid = [rows.div_ceil(tile[0]), columns.div_ceil(tile[1])];
+        let scales = self.random(Element::F32, grid, deviation / 64.0);
+        let source = Source::Fp8 { codes, scales, tile };
+        Arc::new(Tensor { name: "random".into(), element: Element::Bf16, rows, columns, source })
+    }
+
+    fn random(
+        &mut self,
+        element: Element,
+        [rows, columns]: [usize; 2],
+        deviation: f32,
+    ) -> Arc<Tensor> {
         self.seed += 1;
         let source = Source::Random { seed: random::bits(self.seed, 0), deviation };
-        Arc::new(Tensor { name: "random".into(), element: self.element, rows, columns, source })
+        Arc::new(Tensor { name: "random".into(), element, rows, columns, source })
     }
 
     pub fn vector(&mut self, length: usize, mean: f32, deviation: f32) -> Vec<f32> {

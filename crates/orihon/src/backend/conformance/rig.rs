@@ -21,10 +21,27 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(backend: &dyn Backend, program: &Program, kv_type: Option<Element>) -> Result<Self> {
+        Self::with(backend, program, kv_type, false)
+    }
+
+    pub fn deterministic(
+        backend: &dyn Backend,
+        program: &Program,
+        kv_type: Element,
+    ) -> Result<Self> {
+        Self::with(backend, program, Some(kv_type), true)
+    }
+
+    fn with(
+        backend: &dyn Backend,
+        program: &Program,
+        kv_type: Option<Element>,
+        deterministic: bool,
+    ) -> Result<Self> {
         // Addresses enough for offsets beyond 32 bits. Only the blocks that are used take memory.
         let options = StageOptions::alone(backend.device(), 12 << 30)?;
-        let mut stage =
-            backend.prepare(program, &StageOptions { kv_type, context: 8192, ..options })?;
+        let mut stage = backend
+            .prepare(program, &StageOptions { kv_type, context: 8192, deterministic, ..options })?;
         stage.claim(0).and_then(|()| stage.wake(false))?;
         let quantised =
             program.matrices().map(|m| m.element).find(|e| matches!(e, Element::Quant(_)));

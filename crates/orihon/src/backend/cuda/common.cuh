@@ -211,3 +211,33 @@ DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+// Says what the L2 cache should evict first: the lines that a load brings, or as usual the oldest.
+DEVICE u64 eviction_policy(bool own_lines) {
+  u64 own, oldest;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(own));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(oldest));
+  return own_lines ? own : oldest;
+}
+
+DEVICE void end_load() { asm volatile("cp.async.commit_group;"); }
+
+// Waits for all of this thread's loads but the LATEST.
+template <int LATEST> DEVICE void await_loads() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
+// A kernel whose spec is `early` starts while the one before it still runs. Until `await_earlier`
+// it may only read what no kernel writes. At least one of its threads has to call that.
+DEVICE void await_earlier() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once a thread of each block has called this.
+DEVICE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -25,11 +25,13 @@ pub struct Spec {
     threads: usize,
     /// Dynamic shared memory. The kernel asserts that its needs fit `SHARED_BYTES`.
     pub shared_bytes: usize,
+    early: bool,
 }
 
 impl Spec {
     pub fn new(sources: &[&'static str], entry: &'static str, threads: usize) -> Self {
-        Self { entry, sources: sources.to_vec(), defines: Vec::new(), threads, shared_bytes: 0 }
+        let (sources, defines) = (sources.to_vec(), Vec::new());
+        Self { entry, sources, defines, threads, shared_bytes: 0, early: false }
     }
 
     pub fn define(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -44,6 +46,11 @@ impl Spec {
 
     pub fn shared(self, shared_bytes: usize) -> Self {
         Self { shared_bytes, ..self }.define("SHARED_BYTES", shared_bytes)
+    }
+
+    /// For a kernel that calls `await_earlier`.
+    pub fn early(self) -> Self {
+        Self { early: true, ..self }
     }
 
     /// All that the compiler sees.
@@ -89,18 +96,25 @@ unsafe impl Sync for Kernel {}
 
 impl Kernel {
     fn load(gpu: &Gpu, spec: Spec, cubin: &[u8]) -> Result<Self> {
+        use sys::CUfunction_attribute::{
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as SHARED_BYTES,
+            CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT as SHARED_PERCENT,
+        };
         let what = format!("loading the kernel {}", spec.entry);
         let name = CString::new(spec.entry).expect("a name holds no NUL");
-        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the cubin is whole, and each call writes its handle.
         unsafe {
             let module = output(&what, |out| sys::cuModuleLoadData(out, cubin.as_ptr().cast()))?;
             let mut kernel = Self { gpu: gpu.clone(), module, function: ptr::null_mut(), spec };
             kernel.function =
                 output(&what, |out| sys::cuModuleGetFunction(out, module, name.as_ptr()))?;
-            let shared = kernel.spec.shared_bytes as i32;
-            check(&what, sys::cuFuncSetAttribute(kernel.function, attribute, shared))
-                .map(|()| kernel)
+            let set = |name, to| check(&what, sys::cuFuncSetAttribute(kernel.function, name, to));
+            set(SHARED_BYTES, kernel.spec.shared_bytes as i32)?;
+            // Kernels share a multiprocessor only if they agree on how its memory is divided.
+            if kernel.spec.early {
+                set(SHARED_PERCENT, 100)?;
+            }
+            Ok(kernel)
         }
     }
 
@@ -110,30 +124,47 @@ impl Kernel {
     /// `A` is laid out as the kernel's argument, and what its addresses lead to is valid for this
     /// grid until the stream has run it.
     pub unsafe fn launch<A>(&self, stream: &Stream, grid: [usize; 2], arguments: &A) -> Result<()> {
-        let [x, y] = grid.map(|blocks| blocks as u32);
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_as(self.spec.early, stream, grid, arguments) }
+    }
+
+    /// Unless it is `early`, it starts only when all before it has ended.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_as<A>(
+        &self,
+        early: bool,
+        stream: &Stream,
+        [x, y]: [usize; 2],
+        arguments: &A,
+    ) -> Result<()> {
+        use sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
         if x == 0 || y == 0 {
             return Ok(());
         }
-        let mut pointers = [ptr::from_ref(arguments).cast_mut().cast()];
-        let (threads, shared) = (self.spec.threads as u32, self.spec.shared_bytes as u32);
-        let (arguments, extra) = (pointers.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        let status = unsafe {
-            sys::cuLaunchKernel(
-                self.function,
-                x,
-                y,
-                1,
-                threads,
-                1,
-                1,
-                shared,
-                stream.raw(),
-                arguments,
-                extra,
-            )
+        let mut overlap = sys::CUlaunchAttribute {
+            id: CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
-        check(self.spec.entry, status)
+        let config = sys::CUlaunchConfig {
+            gridDimX: x as u32,
+            gridDimY: y as u32,
+            gridDimZ: 1,
+            blockDimX: self.spec.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.spec.shared_bytes as u32,
+            hStream: stream.raw(),
+            attrs: &raw mut overlap,
+            numAttrs: (early && self.spec.early).into(),
+        };
+        let mut pointers = [ptr::from_ref(arguments).cast_mut().cast()];
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        check(self.spec.entry, unsafe {
+            sys::cuLaunchKernelEx(&config, self.function, pointers.as_mut_ptr(), ptr::null_mut())
+        })
     }
 }
 
@@ -148,14 +179,13 @@ impl Drop for Kernel {
 pub struct Kernels {
     gpu: Gpu,
     nvrtc: Nvrtc,
-    architecture: String,
+    target: Target,
     loaded: Mutex<HashMap<Spec, Arc<Kernel>>>,
 }
 
 impl Kernels {
     pub fn new(gpu: &Gpu, nvrtc: &Nvrtc, target: Target) -> Self {
-        let (gpu, nvrtc, architecture) = (gpu.clone(), nvrtc.clone(), target.architecture());
-        Self { gpu, nvrtc, architecture, loaded: Mutex::default() }
+        Self { gpu: gpu.clone(), nvrtc: nvrtc.clone(), target, loaded: Mutex::default() }
     }
 
     /// Compiles whichever of `specs` are neither loaded nor cached on disk, all at once.
@@ -163,13 +193,15 @@ impl Kernels {
         thread::scope(|scope| {
             let mut compilers = HashMap::new();
             for spec in specs.iter().filter(|spec| !self.loaded().contains_key(spec)) {
-                let compile = || self.nvrtc.cubin(spec, &self.architecture);
+                let compile = || self.nvrtc.cubin(spec, &self.target.architecture());
                 compilers.entry(spec).or_insert_with(|| scope.spawn(compile));
             }
             for (spec, compiler) in compilers {
                 let cubin =
                     compiler.join().map_err(|_| Error::device("NVRTC's bindings panicked"))??;
-                let kernel = Arc::new(Kernel::load(&self.gpu, spec.clone(), &cubin)?);
+                let early = spec.early && self.target.capability >= 90;
+                let kernel =
+                    Arc::new(Kernel::load(&self.gpu, Spec { early, ..spec.clone() }, &cubin)?);
                 self.loaded().entry(spec.clone()).or_insert(kernel);
             }
             Ok(specs.iter().map(|spec| self.get(spec)).collect())

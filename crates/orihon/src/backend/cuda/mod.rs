@@ -2,6 +2,7 @@
 
 mod attention;
 mod compile;
+mod hopper;
 mod kernel;
 mod library;
 mod probe;

@@ -68,6 +68,9 @@ pub struct Route {
     pub variant: Variant,
     /// For many queries, and for few.
     pub paths: [Box<dyn Path>; 2],
+    /// Whether all sequences take the first. It splits no keys, and tiles them at fixed positions,
+    /// so a token gets the same bits whether it is prefilled or decoded.
+    pub one_path: bool,
 }
 
 impl Route {
@@ -77,14 +80,18 @@ impl Route {
         }
         let on_hopper = target.on_hopper && is_aligned(&variant);
         if let Some(latent) = hopper::Latent::new(variant, target).filter(|_| on_hopper) {
-            return Self { variant, paths: [boxed(latent.prefill()), boxed(latent)] };
+            return Self {
+                variant,
+                paths: [boxed(latent.prefill()), boxed(latent)],
+                one_path: false,
+            };
         }
         let many = hopper::Fp8Prefill::new(variant, target).map(boxed);
         let many = many.or_else(|| hopper::Prefill::new(variant, target).map(boxed));
         let many = many.filter(|_| on_hopper);
         let many = many.unwrap_or_else(|| boxed(general::Prefill::new(variant, target)));
         let few = boxed(general::Decode::new(variant, target));
-        Self { variant, paths: [many, few] }
+        Self { variant, paths: [many, few], one_path: false }
     }
 
     /// `room` is as for [`Path::plan`].
@@ -94,6 +101,13 @@ impl Route {
         room: Option<usize>,
         upload: &mut Upload,
     ) -> [Work; 2] {
+        if self.one_path {
+            // The rows that only pad the step see one key each, which keeps the work's size.
+            let padding = (sequences.len()..room.unwrap_or(0))
+                .flat_map(|row| sequences.first().map(|&first| Sequence { row, keys: 1, ..first }));
+            let all = Vec::from_iter(sequences.iter().copied().chain(padding));
+            return [self.paths[0].plan(&all, None, upload), Work::default()];
+        }
         // A tensor map cannot describe no keys.
         let (few, many): (Vec<_>, Vec<_>) = sequences.iter().partition(|sequence| {
             let queries = sequence.tokens * self.variant.sharing();

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Setting;
 use super::buffers::{Buffers, STEP_ENTRIES, STEP_ROWS};
-use super::cache::Cache;
+use super::cache::{Cache, Shape};
 use crate::Result;
 use crate::backend::cuda::attention::{Launch, Route, Work};
 use crate::backend::cuda::kernel::{Kernel, Kernels};
@@ -23,6 +24,10 @@ struct Leg {
     kernels: Vec<Arc<Kernel>>,
     scratch: DeviceBuffer,
     counters: DeviceBuffer,
+}
+
+pub fn route(shape: &Shape, setting: Setting) -> Route {
+    Route { one_path: setting.deterministic, ..Route::new(shape.variant(), setting.target) }
 }
 
 /// The work whose memory is enough for any step.

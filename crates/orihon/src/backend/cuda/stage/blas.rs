@@ -230,7 +230,7 @@ fn data_type(element: Element) -> cudaDataType {
         Element::F16 => cudaDataType::CUDA_R_16F,
         Element::Bf16 => cudaDataType::CUDA_R_16BF,
         Element::Fp8 | Element::Quant(_) => {
-            unreachable!("weights are widened as they are uploaded")
+            unreachable!("only wide weights come here")
         }
     }
 }

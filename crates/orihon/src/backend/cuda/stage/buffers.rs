@@ -5,12 +5,14 @@ use crate::device::cuda::{Address, DeviceBuffer, Gpu};
 use crate::ops::{Buffer, Epilogue, Op, Program};
 
 pub const STEP_ROWS: usize = 4096;
-pub const STEP_ENTRIES: usize = 256;
+pub const STEP_ENTRIES: usize = 1024;
 
 pub struct Buffers {
     /// By [`Buffer`]. `Hidden` is f32, and the others have the weights' format.
     named: [DeviceBuffer; 4],
-    pub normed: DeviceBuffer,
+    /// A product's input, and in FP8 the scale of each row.
+    pub prepared: DeviceBuffer,
+    pub scales: DeviceBuffer,
     /// The product that a gate reads.
     pub gates: DeviceBuffer,
     /// The token of each row, with sampled ones filled in.
@@ -20,7 +22,7 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn sizes(program: &Program) -> [usize; 8] {
+    pub fn sizes(program: &Program) -> [usize; 9] {
         let [hidden, qkv, attended, inner] = Buffer::ALL.map(|buffer| program.width(buffer));
         let gates = program.ops.iter().fold(0, |widest, op| match op {
             Op::Linear(linear) if linear.epilogue == Epilogue::SiluGate => {
@@ -28,15 +30,17 @@ impl Buffers {
             }
             _ => widest,
         });
-        [4 * hidden, 2 * qkv, 2 * attended, 2 * inner, 2 * hidden, 2 * gates, 4, 4]
+        let widest = hidden.max(attended).max(inner);
+        [4 * hidden, 2 * qkv, 2 * attended, 2 * inner, 2 * widest, 4, 2 * gates, 4, 4]
             .map(|row| row * STEP_ROWS)
     }
 
     pub fn new(gpu: &Gpu, program: &Program) -> Result<Self> {
-        let [hidden, qkv, attended, inner, normed, gates, tokens, sampled] =
+        let [hidden, qkv, attended, inner, prepared, scales, gates, tokens, sampled] =
             Self::sizes(program).map(|bytes| DeviceBuffer::new(gpu, bytes));
         let named = [hidden?, qkv?, attended?, inner?];
-        Ok(Self { named, normed: normed?, gates: gates?, tokens: tokens?, sampled: sampled? })
+        let (prepared, scales, gates) = (prepared?, scales?, gates?);
+        Ok(Self { named, prepared, scales, gates, tokens: tokens?, sampled: sampled? })
     }
 
     pub fn of(&self, buffer: Buffer) -> Address {

@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::data_type;
 use super::kernel::{Kernel, Kernels, Spec};
-use super::rowwise::Norm;
+use super::preparation::Norm;
 use crate::Result;
 use crate::device::cuda::{Address, DeviceBuffer, Stream};
 use crate::memory::{BlockLayout, BlockStore, Client};
@@ -99,6 +99,7 @@ impl Shape {
             .format("CACHE", variant.cache_type)
             .define("HEAD_SIZE", variant.key_size)
             .define("BLOCK_TOKENS", BLOCK_TOKENS)
+            .early()
     }
 }
 

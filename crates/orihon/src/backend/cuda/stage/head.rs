@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::blas::{Blas, Shape};
 use super::buffers::{self, Buffers, STEP_ROWS};
 use super::kernel::{Kernel, Kernels, Spec};
-use super::rowwise::{Norm, Rowwise};
+use super::linear::{Multiplier, Product};
+use super::product::{Epilogue, Results};
 use super::upload::{Upload, Uploaded};
 use crate::Result;
 use crate::device::cuda::{Address, DeviceBuffer, Gpu, Stream};
-use crate::ops::{self, Element, Input, MAX_TOP_LOGPROBS, Pick, Picked, Selection, Step};
+use crate::ops::{self, Buffer, Input, MAX_TOP_LOGPROBS, Pick, Picked, Selection, Step};
 
 /// Logits are large, so no more rows than this have them at a time.
-const LOGIT_ROWS: usize = 128;
+const LOGIT_ROWS: usize = 256;
 
 /// As `Pick` in `sample.cu`. All zeros is padding.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -64,9 +64,10 @@ struct Arguments {
 }
 
 pub struct Head {
-    norm: Norm,
-    weight: Address,
-    product: Shape,
+    product: Product,
+    /// The logits in a row, without and with padding.
+    width: usize,
+    stride: usize,
     pub vocabulary: usize,
     kernel: Arc<Kernel>,
     /// The logits, and the sampler's two rows of scratch for each.
@@ -101,23 +102,13 @@ impl Head {
         stream: &Stream,
         kernels: &Kernels,
         head: &ops::Head,
-        weight: Address,
-        operands: Element,
+        product: Product,
     ) -> Result<Self> {
         let rows = || DeviceBuffer::new(gpu, 4 * LOGIT_ROWS * stride(head));
-        let product = Shape {
-            rows: 0,
-            width: head.weight.columns,
-            height: head.weight.rows,
-            operands,
-            result: Element::F32,
-            result_stride: stride(head),
-            accumulate: false,
-        };
         Ok(Self {
-            norm: Norm::new(stream, &head.norm)?,
-            weight,
             product,
+            width: head.weight.rows,
+            stride: stride(head),
             vocabulary: head.vocabulary,
             kernel: kernels.get(&spec()),
             rows: [rows()?, rows()?, rows()?],
@@ -130,8 +121,7 @@ impl Head {
     pub unsafe fn launch(
         &self,
         stream: &Stream,
-        (rowwise, blas): (&Rowwise, &mut Blas),
-        buffers: &Buffers,
+        (multiplier, buffers): (&mut Multiplier, &Buffers),
         upload: Uploaded,
         picks: Picks,
     ) -> Result<()> {
@@ -147,24 +137,22 @@ impl Head {
                 undecided,
                 results: self.results.address() + (first * size_of::<PickedRecord>()) as u64,
                 sampled: buffers.sampled.address(),
-                stride: self.product.result_stride as i32,
-                width: self.product.height as i32,
+                stride: self.stride as i32,
+                width: self.width as i32,
                 vocabulary: self.vocabulary as i32,
             };
+            let results = Results {
+                output: logits,
+                bias: 0,
+                stride: 4 * self.stride as u64,
+                rows: rows as u32,
+                width: self.width as u32,
+                epilogue: Epilogue::Logits,
+            };
+            let input = (Buffer::Hidden, upload.records(picks.rows + 4 * first));
             // SAFETY: the caller's promise, and the buffers have `LOGIT_ROWS` rows.
             unsafe {
-                rowwise.normalise(
-                    stream,
-                    buffers,
-                    &self.norm,
-                    upload.records(picks.rows + 4 * first),
-                    rows,
-                )?;
-                blas.multiply(
-                    stream,
-                    Shape { rows, ..self.product },
-                    [self.weight, buffers.normed.address(), logits],
-                )?;
+                multiplier.multiply(stream, buffers, &self.product, input, results)?;
                 self.kernel.launch(stream, [rows, 1], &arguments)?;
             }
         }

@@ -6,8 +6,13 @@ mod buffers;
 mod cache;
 mod head;
 mod host_copy;
+mod linear;
 mod pipeline;
+mod placement;
+mod preparation;
+mod product;
 mod queue;
+mod reading;
 mod requirements;
 mod rowwise;
 mod steps;
@@ -37,6 +42,13 @@ struct Cuda {
     discarded: host_copy::Discarded,
     /// For reading weights.
     threads: usize,
+}
+
+/// What decides a stage's kernels, apart from its program.
+#[derive(Debug, Clone, Copy)]
+struct Setting {
+    target: Target,
+    deterministic: bool,
 }
 
 pub fn open(number: usize, threads: usize) -> Result<Box<dyn Backend>> {
@@ -81,7 +93,6 @@ fn open_in(
     })
 }
 
-/// Weights that are not f16 are converted to bf16.
 fn data_type(element: Element) -> DataType {
     match element {
         Element::F16 => DataType::F16,
@@ -96,7 +107,7 @@ impl Backend for Cuda {
     }
 
     fn is_invariant(&self) -> bool {
-        false
+        self.target.on_hopper
     }
 
     fn cache_types(&self) -> &'static [Element] {
@@ -123,10 +134,13 @@ impl Backend for Cuda {
 #[cfg(test)]
 mod tests {
     use super::cache::Shape;
+    use super::preparation::Steps;
+    use super::product::{Packed, Packing, Storage, Tiled};
     use super::*;
     use crate::backend::cuda::tests::compile_for_each_target;
-    use crate::ops::CacheGroup;
     use crate::ops::Element::{Bf16, F16, Fp8};
+    use crate::ops::quant::Quant;
+    use crate::ops::{CacheGroup, Norm};
 
     #[test]
     #[ignore = "needs NVRTC, but no GPU"]
@@ -135,10 +149,33 @@ mod tests {
             let group = CacheGroup { layers: 1, kv_heads: 1, head_size, window: None };
             Shape { group, query_heads: 1, activations, cache }
         };
+        let (norm, order) = (Norm { weight: Vec::new(), epsilon: 0.0 }, [0]);
+        let fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
+        let preparations = [
+            Steps { norm: Some(&norm), order: Some(&order), storage: Storage::Wide },
+            Steps { norm: None, order: None, storage: fp8[0] },
+        ];
         compile_for_each_target(|target| {
-            let bf16 = pipeline::specs(Bf16, &[shape(256, Bf16, Bf16)], target);
-            let f16 = pipeline::specs(F16, &[shape(40, F16, Fp8), shape(80, F16, Bf16)], target);
-            [bf16, f16].concat()
+            let mut specs = vec![head::spec(), reading::spec(Bf16)];
+            for shape in [shape(256, Bf16, Bf16), shape(40, F16, Fp8), shape(80, F16, Bf16)] {
+                let paths =
+                    attention::route(&shape, Setting { target, deterministic: false }).paths;
+                specs
+                    .extend(paths.iter().flat_map(|path| path.specs()).chain([shape.store_spec()]));
+            }
+            specs.extend([Bf16, F16].into_iter().flat_map(rowwise::specs));
+            specs.extend(preparations.iter().flat_map(|steps| steps.spec(Bf16)));
+            // Each format, and each kernel, but not each combination.
+            for (index, &quant) in Quant::ALL.iter().enumerate() {
+                specs.push(Packed::specs(Packing(quant), target)[index % 5].clone());
+            }
+            if target.on_hopper {
+                let tiled = |storage, format| Tiled::specs(storage, format).step_by(3);
+                specs.extend(Tiled::specs(Storage::Wide, DataType::Bf16));
+                specs.extend(tiled(Storage::Wide, DataType::F16));
+                specs.extend(fp8.into_iter().flat_map(|storage| tiled(storage, DataType::Bf16)));
+            }
+            specs
         });
     }
 }

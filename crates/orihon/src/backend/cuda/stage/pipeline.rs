@@ -8,13 +8,14 @@ use super::buffers::{self, Buffers};
 use super::cache::{self, Cache, RopeAndStore, Shape};
 use super::head::{self, Head, Picks};
 use super::kernel::{Kernels, Spec};
-use super::rowwise::{self, Linear, Rowwise};
+use super::linear::{Linear, Multiplier, Product, Stacked};
+use super::placement::Placement;
 use super::upload::{Upload, Uploaded};
-use super::weights::{self, Weights};
-use crate::backend::cuda::Target;
-use crate::backend::cuda::attention::{Route, Work};
+use super::weights::Weights;
+use super::{Setting, reading};
+use crate::backend::cuda::attention::Work;
 use crate::device::cuda::{Address, Gpu, Stream};
-use crate::ops::{self, Attend, Buffer, Element, Entry, Input, Op, Program, Step, Tensor};
+use crate::ops::{Attend, Buffer, Entry, Input, Op, Program, Step};
 use crate::{Error, Result};
 
 const MAX_HEAD_SIZE: usize = 256;
@@ -22,13 +23,11 @@ const MAX_HEAD_SIZE: usize = 256;
 pub struct Pipeline {
     pub buffers: Buffers,
     pub head: Option<Head>,
-    /// Its start and its end.
-    embedding: Option<[Address; 2]>,
+    embedding: Option<Stacked>,
     body: Vec<Compiled>,
     /// By cache group.
     attention: Vec<Attention>,
-    rowwise: Rowwise,
-    blas: Blas,
+    multiplier: Multiplier,
 }
 
 enum Compiled {
@@ -51,23 +50,36 @@ pub struct Plan {
     lists_offset: usize,
 }
 
-/// Every kernel that a program of this format and these cache groups launches.
-pub fn specs(element: Element, shapes: &[Shape], target: Target) -> Vec<Spec> {
+/// Every kernel that a program with these cache groups launches.
+pub fn specs(
+    program: &Program,
+    placement: &Placement,
+    shapes: &[Shape],
+    setting: Setting,
+) -> Vec<Spec> {
     let of_group = |shape: &Shape| {
-        let paths = Route::new(shape.variant(), target).paths.into_iter();
+        let paths = attention::route(shape, setting).paths.into_iter();
         paths.flat_map(|path| path.specs()).chain([shape.store_spec()])
     };
-    let common = rowwise::specs(element).into_iter().chain([weights::spec(element), head::spec()]);
-    common.chain(shapes.iter().flat_map(of_group)).collect()
+    let mut specs = Multiplier::specs(program, placement, setting);
+    specs.extend([reading::spec(placement.element), head::spec()]);
+    specs.extend(shapes.iter().flat_map(of_group));
+    specs
 }
 
 impl Pipeline {
     /// Of its buffers.
-    pub fn bytes(program: &Program, shapes: &[Shape], target: Target) -> usize {
-        let routes = shapes.iter().map(|shape| Route::new(shape.variant(), target));
+    pub fn bytes(
+        program: &Program,
+        placement: &Placement,
+        shapes: &[Shape],
+        setting: Setting,
+    ) -> usize {
+        let routes = shapes.iter().map(|shape| attention::route(shape, setting));
         let works = routes.flat_map(|route| attention::largest_work(&route));
         let scratch = works.map(|work| work.scratch_bytes + work.counter_bytes);
         blas::WORKSPACE_BYTES
+            + Multiplier::bytes(program, placement, setting)
             + Buffers::sizes(program).into_iter().chain(scratch).sum::<usize>()
             + program.head().map_or(0, Head::bytes)
     }
@@ -75,40 +87,36 @@ impl Pipeline {
     pub fn new(
         (gpu, stream): (&Gpu, &Stream),
         (kernels, blas): (&Kernels, &Arc<blas::Handle>),
-        target: Target,
+        setting: Setting,
         program: &Program,
         weights: &Weights,
         caches: &[Cache],
     ) -> Result<Self> {
-        let element = weights.element;
-        let address = |tensor: &Arc<Tensor>| weights.address(program, tensor);
-        let compile = |op: &Op| match op {
-            Op::Linear(op) => {
-                Some(Linear::new(stream, op, address(&op.weights[0])).map(Compiled::Linear))
+        let (mut embedding, mut body, mut head) = (None, Vec::new(), None);
+        for op in &program.ops {
+            let product = || Product::new(stream, kernels, op, weights);
+            match op {
+                Op::Embed(table) => embedding = Some(Stacked::new(weights, &[table.clone()])),
+                Op::Linear(op) => body.push(Compiled::Linear(Linear::new(stream, op, product()?)?)),
+                Op::RopeAndStore(op) => {
+                    let rope = &program.ropes[op.rope];
+                    body.push(Compiled::RopeAndStore(RopeAndStore::new(stream, op, rope)?));
+                }
+                Op::Attend(op) => body.push(Compiled::Attend(*op)),
+                Op::Head(op) => head = Some(Head::new(gpu, stream, kernels, op, product()?)?),
             }
-            Op::RopeAndStore(op) => Some(
-                RopeAndStore::new(stream, op, &program.ropes[op.rope]).map(Compiled::RopeAndStore),
-            ),
-            Op::Attend(op) => Some(Ok(Compiled::Attend(*op))),
-            Op::Embed(_) | Op::Head(_) => None,
-        };
+        }
         let attention = |cache: &Cache| {
-            Attention::new(gpu, stream, kernels, Route::new(cache.shape.variant(), target))
+            Attention::new(gpu, stream, kernels, attention::route(&cache.shape, setting))
         };
-        let head = |head: &ops::Head| {
-            Head::new(gpu, stream, kernels, head, address(&head.weight), element)
-        };
-        let bounds = |table: &Arc<Tensor>| {
-            [0, element.bytes(table.rows * table.columns) as u64].map(|at| address(table) + at)
-        };
+        let device = (gpu, kernels, Blas::new(gpu, blas.clone())?);
         Ok(Self {
             buffers: Buffers::new(gpu, program)?,
-            head: program.head().map(head).transpose()?,
-            embedding: program.embedding().map(bounds),
-            body: program.ops.iter().filter_map(compile).collect::<Result<_>>()?,
+            head,
+            embedding,
+            body,
             attention: caches.iter().map(attention).collect::<Result<_>>()?,
-            rowwise: Rowwise::new(kernels, element, program.hidden_size),
-            blas: Blas::new(gpu, blas.clone())?,
+            multiplier: Multiplier::new(device, program, &weights.placement, setting)?,
         })
     }
 
@@ -148,18 +156,23 @@ impl Pipeline {
         weights: &mut Weights,
         caches: &mut [Cache],
     ) -> Result<()> {
-        let Self { buffers, rowwise, blas, attention, .. } = self;
+        let Self { buffers, multiplier, attention, .. } = self;
         let upload = Uploaded { start, lists_offset: plan.lists_offset };
         // SAFETY: the caller's promise; the buffers were sized for this program.
         unsafe {
-            if let Some([table, end]) = self.embedding {
-                weights.wait_for(stream, end)?;
-                rowwise.embed(stream, buffers, table, upload.records(plan.inputs), plan.rows)?;
+            if let Some(table) = &self.embedding {
+                weights.wait_for(stream, table.end)?;
+                multiplier.embed(
+                    stream,
+                    buffers,
+                    table,
+                    (upload.records(plan.inputs), plan.rows),
+                )?;
             }
             self.body.iter().try_for_each(|op| match op {
                 Compiled::Linear(op) => {
-                    weights.wait_for(stream, op.weights_end())?;
-                    rowwise.linear(stream, blas, buffers, op, plan.rows)
+                    weights.wait_for(stream, op.product.weights.end)?;
+                    op.launch(stream, (multiplier, buffers), plan.rows)
                 }
                 Compiled::RopeAndStore(op) => {
                     let (qkv, slots) =
@@ -172,26 +185,23 @@ impl Pipeline {
                 }
             })?;
             weights.wait_for_all(stream)?;
-            self.head.iter().try_for_each(|head| {
-                head.launch(stream, (rowwise, blas), buffers, upload, plan.picks)
-            })
+            self.head
+                .iter()
+                .try_for_each(|head| head.launch(stream, (multiplier, buffers), upload, plan.picks))
         }
     }
 }
 
-pub fn check_support(program: &Program) -> Result<()> {
+pub fn check_support(program: &Program, setting: Setting) -> Result<()> {
     let refuse = |cause: String| Err(Error::invalid(format!("{cause}; use the CPU instead")));
+    if setting.deterministic && !setting.target.on_hopper {
+        return refuse("of the GPUs, only Hopper (H100, H200) gives deterministic results".into());
+    }
     if let Some(matrix) = program.matrices().find(|matrix| matrix.columns % 8 != 0) {
         return refuse(format!(
             "on a GPU rows are multiples of 8, and those of {} have {}",
             matrix.name, matrix.columns
         ));
-    }
-    for op in &program.ops {
-        if let Op::Linear(crate::ops::Linear { input_order: Some(_), weights, .. }) = op {
-            let name = &weights[0].name;
-            return refuse(format!("a GPU cannot reorder the inputs of {name} (desc_act, g_idx)"));
-        }
     }
     match program
         .groups

@@ -54,6 +54,8 @@ DEVICE bool store_value(const Arguments& a, const u32* from, char* to, int lane)
 KERNEL rope_and_store(Arguments a) {
   int head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
   Slot slot = a.slots[blockIdx.x];
+  let_next_start();
+  await_earlier();
   if (head >= a.query_heads + a.kv_heads || slot.block < 0) return;
   bool is_query = head < a.query_heads;
   u32* from = a.qkv + (u64(blockIdx.x) * (a.query_heads + 2 * a.kv_heads) + head) * HALF;

@@ -1,11 +1,12 @@
-// The kernels that stream through rows: embedding, norm, bias and gate. Rows are dense, and their
-// widths are multiples of eight. The residual stream is f32, and all else is in FORMAT.
+// The kernels that stream through rows: the embedding, and the epilogues of cuBLASLt's products.
+// Rows are dense, and their widths are multiples of eight. The residual stream is f32, and all else
+// is in FORMAT.
 
 // A block for each row.
 struct EmbedArguments {
   const int* inputs;  // a token, or -1 - e for the token that entry e of the last step sampled
   const u32* sampled;
-  const u16* table;
+  const u16* table;  // null if another kernel looks the tokens up
   u32* tokens;
   float* hidden;
   int width;
@@ -15,32 +16,9 @@ KERNEL embed(EmbedArguments a) {
   int input = a.inputs[blockIdx.x];
   u32 token = input >= 0 ? input : a.sampled[-1 - input];
   if (threadIdx.x == 0) a.tokens[blockIdx.x] = token;
-  for (int i = 8 * threadIdx.x; i < a.width; i += 8 * THREADS)
+  for (int i = 8 * threadIdx.x; a.table && i < a.width; i += 8 * THREADS)
     Eight::load<FORMAT>(a.table + u64(token) * a.width + i)
         .store(a.hidden + u64(blockIdx.x) * a.width + i);
-}
-
-// A block for each row of the output.
-struct NormArguments {
-  const float* hidden;
-  const int* rows;  // which row of `hidden` each one is, or null for its own
-  const float* weight;
-  u16* output;
-  int width;
-  float epsilon;
-};
-
-KERNEL norm_rows(NormArguments a) {
-  const float* input = a.hidden + u64(a.rows ? a.rows[blockIdx.x] : blockIdx.x) * a.width;
-  float squares = 0;
-  for (int i = 8 * threadIdx.x; i < a.width; i += 8 * THREADS)
-    for (float x : Eight::load(input + i).at) squares += x * x;
-  float scale = rsqrtf(across_block(squares, Sum()) / a.width + a.epsilon);
-  for (int i = 8 * threadIdx.x; i < a.width; i += 8 * THREADS) {
-    Eight x = Eight::load(input + i), weight = Eight::load(a.weight + i);
-    for (int j = 0; j < 8; j++) x.at[j] *= scale * weight.at[j];
-    x.store<FORMAT>(a.output + u64(blockIdx.x) * a.width + i);
-  }
 }
 
 // For the epilogues, blockIdx.x is the row and a thread has eight of its `width` outputs.

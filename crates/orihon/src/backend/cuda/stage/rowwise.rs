@@ -1,4 +1,4 @@
-//! Launches the embedding, and products with their norms and epilogues.
+//! Launches the embedding, and cuBLASLt's products with their epilogues.
 
 use std::sync::Arc;
 
@@ -6,14 +6,15 @@ use super::blas::{Blas, Shape};
 use super::buffers::Buffers;
 use super::data_type;
 use super::kernel::{Kernel, Kernels, Spec};
+use super::product::{Epilogue, Matrix, Results};
 use crate::Result;
-use crate::device::cuda::{Address, DeviceBuffer, Stream};
-use crate::ops::{self, Buffer, Element, Epilogue};
+use crate::device::cuda::{Address, Stream};
+use crate::ops::{Buffer, Element};
 
 const THREADS: usize = 256;
-const ENTRIES: [&str; 5] = ["embed", "norm_rows", "add_bias", "add_bias_to_hidden", "silu_gate"];
+const ENTRIES: [&str; 4] = ["embed", "add_bias", "add_bias_to_hidden", "silu_gate"];
 
-pub fn specs(element: Element) -> [Spec; 5] {
+pub fn specs(element: Element) -> [Spec; 4] {
     ENTRIES.map(|entry| {
         Spec::new(&[include_str!("rowwise.cu")], entry, THREADS)
             .format("FORMAT", data_type(element))
@@ -23,28 +24,11 @@ pub fn specs(element: Element) -> [Spec; 5] {
 /// Launches what `rowwise.cu` holds. Callers promise that no more than the buffers' rows are named.
 pub struct Rowwise {
     element: Element,
-    hidden_size: usize,
+    blas: Blas,
     embed: Arc<Kernel>,
-    norm: Arc<Kernel>,
     add_bias: Arc<Kernel>,
     add_bias_to_hidden: Arc<Kernel>,
     silu_gate: Arc<Kernel>,
-}
-
-pub struct Norm {
-    pub weight: DeviceBuffer,
-    pub epsilon: f32,
-}
-
-pub struct Linear {
-    input: Buffer,
-    norm: Option<Norm>,
-    weight: Address,
-    width: usize,
-    height: usize,
-    bias: Option<DeviceBuffer>,
-    epilogue: Epilogue,
-    output: Buffer,
 }
 
 #[repr(C)]
@@ -58,16 +42,6 @@ struct EmbedArguments {
 }
 
 #[repr(C)]
-struct NormArguments {
-    hidden: Address,
-    rows: Address,
-    weight: Address,
-    output: Address,
-    width: i32,
-    epsilon: f32,
-}
-
-#[repr(C)]
 struct EpilogueArguments {
     product: Address,
     bias: Address,
@@ -75,125 +49,69 @@ struct EpilogueArguments {
     width: i32,
 }
 
-impl Norm {
-    pub fn new(stream: &Stream, norm: &ops::Norm) -> Result<Self> {
-        Ok(Self { weight: stream.buffer_of(&norm.weight)?, epsilon: norm.epsilon })
-    }
-}
-
-impl Linear {
-    pub fn new(stream: &Stream, op: &ops::Linear, weight: Address) -> Result<Self> {
-        Ok(Self {
-            input: op.input,
-            norm: op.norm.as_ref().map(|norm| Norm::new(stream, norm)).transpose()?,
-            weight,
-            width: op.weights[0].columns,
-            height: op.rows(),
-            bias: op.bias.as_ref().map(|bias| stream.buffer_of(bias)).transpose()?,
-            epilogue: op.epilogue,
-            output: op.output,
-        })
-    }
-
-    /// The address after its weights.
-    pub fn weights_end(&self) -> Address {
-        self.weight + (2 * self.width * self.height) as u64
-    }
-}
-
 impl Rowwise {
-    pub fn new(kernels: &Kernels, element: Element, hidden_size: usize) -> Self {
-        let [embed, norm, add_bias, add_bias_to_hidden, silu_gate] =
+    pub fn new(kernels: &Kernels, blas: Blas, element: Element) -> Self {
+        let [embed, add_bias, add_bias_to_hidden, silu_gate] =
             specs(element).map(|spec| kernels.get(&spec));
-        Self { element, hidden_size, embed, norm, add_bias, add_bias_to_hidden, silu_gate }
+        Self { element, blas, embed, add_bias, add_bias_to_hidden, silu_gate }
     }
 
+    /// Fills `buffers.tokens`, and with a `table` also the residual stream.
+    ///
     /// # Safety
     /// `inputs` holds an input for each of `rows`, which names a row of `table` or a sampled token.
     pub unsafe fn embed(
         &self,
         stream: &Stream,
         buffers: &Buffers,
-        table: Address,
+        table: Option<&Matrix>,
         inputs: Address,
         rows: usize,
     ) -> Result<()> {
         let arguments = EmbedArguments {
             inputs,
             sampled: buffers.sampled.address(),
-            table,
+            table: table.map_or(0, |table| table.start),
             tokens: buffers.tokens.address(),
             hidden: buffers.of(Buffer::Hidden),
-            width: self.hidden_size as i32,
+            width: table.map_or(0, |table| table.width as i32),
         };
         // SAFETY: the caller's promise.
         unsafe { self.embed.launch(stream, [rows, 1], &arguments) }
     }
 
-    /// Normalises `count` rows of the residual stream into `buffers.normed`.
-    ///
     /// # Safety
-    /// `rows` is zero for the first rows, or else holds `count` row numbers.
-    pub unsafe fn normalise(
-        &self,
+    /// The matrix is wide, and the addresses lead to tensors of these sizes.
+    pub unsafe fn multiply(
+        &mut self,
         stream: &Stream,
         buffers: &Buffers,
-        norm: &Norm,
-        rows: Address,
-        count: usize,
+        matrix: &Matrix,
+        inputs: Address,
+        results: Results,
     ) -> Result<()> {
-        let arguments = NormArguments {
-            hidden: buffers.of(Buffer::Hidden),
-            rows,
-            weight: norm.weight.address(),
-            output: buffers.normed.address(),
-            width: self.hidden_size as i32,
-            epsilon: norm.epsilon,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { self.norm.launch(stream, [count, 1], &arguments) }
-    }
-
-    /// # Safety
-    /// `buffers` were sized for the program that `op` is part of, and for `rows`.
-    pub unsafe fn linear(
-        &self,
-        stream: &Stream,
-        blas: &mut Blas,
-        buffers: &Buffers,
-        op: &Linear,
-        rows: usize,
-    ) -> Result<()> {
-        let (output, bias) = (buffers.of(op.output), op.bias.as_ref().map(DeviceBuffer::address));
-        let (product, result, finish, width) = match op.epilogue {
-            Epilogue::Store => (output, self.element, bias.map(|_| &self.add_bias), op.height),
-            Epilogue::Add => {
-                (output, Element::F32, bias.map(|_| &self.add_bias_to_hidden), op.height)
-            }
-            Epilogue::SiluGate => {
-                (buffers.gates.address(), self.element, Some(&self.silu_gate), op.height / 2)
-            }
+        let Results { output, bias, epilogue, .. } = results;
+        let (rows, width) = (results.rows as usize, results.width as usize);
+        let biasing = |kernel| (bias != 0).then_some(kernel);
+        let (product, result, finish) = match epilogue {
+            Epilogue::Store => (output, self.element, biasing(&self.add_bias)),
+            Epilogue::Gate => (buffers.gates.address(), self.element, Some(&self.silu_gate)),
+            Epilogue::Add => (output, Element::F32, biasing(&self.add_bias_to_hidden)),
+            Epilogue::Logits => (output, Element::F32, None),
         };
         let shape = Shape {
             rows,
-            width: op.width,
-            height: op.height,
+            width: matrix.width,
+            height: matrix.height,
             operands: self.element,
             result,
-            result_stride: op.height,
-            accumulate: op.epilogue == Epilogue::Add,
+            result_stride: results.stride as usize / epilogue.bytes() * epilogue.factors(),
+            accumulate: epilogue == Epilogue::Add,
         };
-        let arguments =
-            EpilogueArguments { product, bias: bias.unwrap_or(0), output, width: width as i32 };
+        let arguments = EpilogueArguments { product, bias, output, width: width as i32 };
         // SAFETY: the caller's promise.
         unsafe {
-            let input = match &op.norm {
-                Some(norm) => self
-                    .normalise(stream, buffers, norm, 0, rows)
-                    .map(|()| buffers.normed.address())?,
-                None => buffers.of(op.input),
-            };
-            blas.multiply(stream, shape, [op.weight, input, product])?;
+            self.blas.multiply(stream, shape, [matrix.start, inputs, product])?;
             finish.map_or(Ok(()), |kernel| {
                 kernel.launch(stream, [rows, width.div_ceil(8 * THREADS)], &arguments)
             })

@@ -7,16 +7,16 @@ use super::cache::{BLOCK_TOKENS, Cache, Shape};
 use super::host_copy::{Discarded, HostCopy};
 use super::kernel::Kernels;
 use super::pipeline::{self, Pipeline};
+use super::placement::Placement;
 use super::queue::Queue;
-use super::weights::{Placement, Standby, Weights};
-use super::{Cuda, blas};
+use super::weights::{Standby, Weights};
+use super::{Cuda, Setting, blas};
 use crate::backend::bounds::Bounds;
-use crate::backend::cuda::Target;
 use crate::backend::shared::Shared;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
 use crate::device::cuda::{Gpu, Stream};
 use crate::memory::{BlockStore, Bytes, Charge, Client};
-use crate::ops::{Element, Limits, Move, Outcome, Program, Step};
+use crate::ops::{Element, Limits, Move, Outcome, Program, Step, Tensor};
 use crate::{Error, ErrorKind, Result};
 
 /// Each call to the driver costs the same at any size.
@@ -28,12 +28,12 @@ pub struct CudaStage {
     gpu: Gpu,
     kernels: Arc<Kernels>,
     blas: Arc<blas::Handle>,
-    target: Target,
+    setting: Setting,
     threads: usize,
     client: Client,
     host_client: Client,
     program: Program,
-    element: Element,
+    placement: Arc<Placement>,
     needs: Needs,
     bounds: Bounds,
     kv_type: Element,
@@ -52,11 +52,9 @@ pub struct CudaStage {
 impl CudaStage {
     pub fn new(cuda: &Cuda, program: &Program, options: &StageOptions) -> Result<Self> {
         let (_entered, client) = (cuda.gpu.enter()?, &options.client);
-        pipeline::check_support(program)?;
-        if options.deterministic {
-            return Err(Error::invalid("on a GPU, results still vary with the batch; use the CPU"));
-        }
-        let placement = Placement::new(program);
+        let setting = Setting { target: cuda.target, deterministic: options.deterministic };
+        pipeline::check_support(program, setting)?;
+        let placement = Arc::new(Placement::new(program, cuda.target));
         let (element, kv_type) = (placement.element, options.kv_type.unwrap_or(placement.element));
         let shapes =
             Vec::from_iter(program.groups.iter().enumerate().map(|(index, &group)| Shape {
@@ -69,21 +67,19 @@ impl CudaStage {
             placement.bytes.clamp(1, WEIGHT_PAGE_BYTES).next_multiple_of(options.page_bytes);
         let needs = Needs {
             weight_bytes: placement.bytes.next_multiple_of(page_bytes),
-            buffer_bytes: Pipeline::bytes(program, &shapes, cuda.target),
+            buffer_bytes: Pipeline::bytes(program, &placement, &shapes, setting),
             layouts: shapes.iter().map(|shape| shape.layout(options.page_bytes)).collect(),
             copies_to_host: true,
         };
         let blocks = needs.most_blocks(options).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => Error::out_of_memory(format!(
-                "in {element} on the GPU, {error}; try the device `cpu`"
-            )),
+            ErrorKind::OutOfMemory => {
+                Error::out_of_memory(format!("on the GPU, {error}; try the device `cpu`"))
+            }
             _ => error,
         })?;
-        if let Some(other) = program.matrices().find(|matrix| matrix.element != element) {
-            let (stored, size) = (other.element, Bytes(placement.bytes));
-            tracing::warn!(
-                "on a GPU, weights in {stored} are converted to {element}; all take {size}"
-            );
+        if let Some(Tensor { name, .. }) = placement.converted() {
+            let size = Bytes(placement.bytes);
+            tracing::warn!("on this GPU, weights such as {name} become {element}; all take {size}");
         }
         let limits = Limits {
             step_rows: STEP_ROWS,
@@ -93,7 +89,7 @@ impl CudaStage {
             blocks,
             context: options.context.min(blocks * BLOCK_TOKENS),
         };
-        cuda.kernels.load(&pipeline::specs(element, &shapes, cuda.target))?;
+        cuda.kernels.load(&pipeline::specs(program, &placement, &shapes, setting))?;
         let cache = |(shape, layout): (&Shape, &_)| {
             Cache::new(client, &cuda.kernels, *shape, *layout, blocks)
         };
@@ -103,16 +99,16 @@ impl CudaStage {
             gpu: cuda.gpu.clone(),
             kernels: cuda.kernels.clone(),
             blas: cuda.blas.clone(),
-            target: cuda.target,
+            setting,
             threads: cuda.threads,
             client: client.clone(),
             host_client: options.host_client.clone(),
             program: program.clone(),
             bounds: Bounds::new(program, limits),
             kv_type,
-            weights: cuda.weights.find(placement.offsets, reserve)?,
+            weights: cuda.weights.find(placement.offsets(), reserve)?,
             caches: shapes.iter().zip(&needs.layouts).map(cache).collect::<Result<_>>()?,
-            element,
+            placement,
             needs,
             parked: None,
             spare: None,
@@ -141,7 +137,7 @@ impl Stage for CudaStage {
     }
 
     fn footprint(&self) -> Footprint {
-        let (types, cache_bytes) = ([self.kv_type, self.element], self.cache_bytes());
+        let (types, cache_bytes) = ([self.kv_type, self.placement.coarsest()], self.cache_bytes());
         let parked_bytes = self.parked.as_ref().map_or(0, HostCopy::bytes);
         let copied_bytes = self.weights.extra.copy().map_or(0, |copy| copy.bytes());
         Footprint {
@@ -160,7 +156,7 @@ impl Stage for CudaStage {
     }
 
     fn claim(&mut self, blocks: usize) -> Result<()> {
-        let weights = Weights::new(self.weights.hold()?, self.element, self.threads);
+        let weights = Weights::new(self.weights.hold()?, self.placement.clone(), self.threads);
         let claimed = (weights, self.client.charge(self.needs.buffer_bytes)?);
         self.resize_cache(blocks, &[]).map(|()| self.claimed = Some(claimed))
     }
@@ -172,7 +168,7 @@ impl Stage for CudaStage {
         let pipeline = Pipeline::new(
             (gpu, stream),
             (kernels, &self.blas),
-            self.target,
+            self.setting,
             &self.program,
             weights,
             &self.caches,

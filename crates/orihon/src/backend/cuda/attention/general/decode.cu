@@ -94,9 +94,10 @@ DEVICE void warm_caches(const Arguments& a) {
 KERNEL decode(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *(Shared*)memory;
+  let_next_start();
   warm_caches(a);
   const Work<QUERIES> work{a};
-  if (work.item.tokens == 0) return;
+  if (work.item.tokens == 0) return await_earlier();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int first_key = u32(work.item.first_key) / TILE_KEYS * TILE_KEYS + warp * WARP_KEYS;
   const int end_key = work.item.end_key;
@@ -116,6 +117,7 @@ KERNEL decode(const __grid_constant__ Arguments a) {
   u32 first_pages[STAGES + 1];
 #pragma unroll
   for (int i = 0; i <= STAGES; i++) first_pages[i] = work.pages(first_key + i * TILE_KEYS);
+  await_earlier();
   if (COPIES_QUERIES) work.load_queries(shared.queries);
   end_load();
 #pragma unroll

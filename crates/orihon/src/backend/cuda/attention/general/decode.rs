@@ -92,7 +92,7 @@ impl Path for Decode {
     fn specs(&self) -> Vec<Spec> {
         let spec = self.tiles.spec(include_str!("decode.cu"), "decode", self.warps);
         let spec = spec.define("ROW_TILES", 1).define("WARP_KEYS", WARP_KEYS);
-        vec![spec.define("STAGES", self.stages).shared(self.shared_bytes())]
+        vec![spec.define("STAGES", self.stages).shared(self.shared_bytes()).early()]
     }
 
     fn plan(&self, sequences: &[Sequence], room: Option<usize>, upload: &mut Upload) -> Work {

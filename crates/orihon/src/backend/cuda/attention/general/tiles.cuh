@@ -49,14 +49,6 @@ using ValueRow = Row<TILE, VALUE_DEPTH>;
 // at a multiple of eight rows.
 DEVICE u32 swizzled(u32 row, u32 byte) { return byte ^ row % 8 * 16; }
 
-// Says what the L2 cache should evict first: the lines that a load brings, or as usual the oldest.
-DEVICE u64 eviction_policy(bool own_lines) {
-  u64 own, oldest;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(own));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(oldest));
-  return own_lines ? own : oldest;
-}
-
 // A row in global memory. One that is not real becomes zeros: its memory may hold a NaN.
 struct Source {
   const char* start;
@@ -100,13 +92,6 @@ DEVICE void convert(int length, Locate locate, Put put) {
 
 template <class Format, class Line> DEVICE void put(Line* tile, u32 row, u32 column, float value) {
   write<Format>(tile[row] + swizzled(row, column * sizeof(typename Format::Stored)), 0, value);
-}
-
-DEVICE void end_load() { asm volatile("cp.async.commit_group;"); }
-
-// Waits for all of this thread's loads but the LATEST.
-template <int LATEST> DEVICE void await_loads() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 }
 
 // A block's share of the work.

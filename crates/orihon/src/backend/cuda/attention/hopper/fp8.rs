@@ -8,7 +8,7 @@ use super::super::super::upload::Upload;
 use super::super::scoring::{self, SCORES};
 use super::super::{Launch, Path, Work};
 use super::plan::Planner;
-use super::{CONSUMER, ITEMS, SHARED_BYTES, SOFTMAX, TILES, Task, WGMMA};
+use super::{CONSUMER, ITEMS, PRODUCTS, SHARED_BYTES, SOFTMAX, TILES, Task, WGMMA};
 use crate::Result;
 use crate::backend::library::Inputs;
 use crate::device::cuda::Address;
@@ -87,7 +87,7 @@ impl Path for Fp8Prefill {
 
     fn specs(&self) -> Vec<Spec> {
         let quantise = [SCORES, TILES, ITEMS, BLOCKS, include_str!("fp8_quantise.cu")];
-        let shared = [SCORES, TILES, WGMMA, SOFTMAX, ITEMS, CONSUMER, BLOCKS];
+        let shared = [SCORES, TILES, WGMMA, PRODUCTS, SOFTMAX, ITEMS, CONSUMER, BLOCKS];
         let own = [
             include_str!("fp8_wgmma.cuh"),
             include_str!("fp8_weights.cuh"),

@@ -1,4 +1,4 @@
-// The products of `wgmma.cuh` in e4m3: 64 x 32 by 32 x N. The rows of b's tile are columns of d.
+// The products of `products.cuh` in e4m3: 64 x 32 by 32 x N. The rows of b's tile are columns of d.
 
 #define BIND_PAIRS_4(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
 #define BIND_PAIRS_16(i) \

@@ -9,6 +9,7 @@ pub use fp8::Fp8Prefill;
 pub use latent::Latent;
 pub use prefill::Prefill;
 
+use super::super::hopper::{SHARED_BYTES, TILES, WGMMA};
 use super::super::kernel::Strided;
 use super::Launch;
 use super::scoring::Scoring;
@@ -16,14 +17,10 @@ use crate::Result;
 use crate::device::cuda::{Address, Axis, TensorMap};
 use crate::ops::attention::View;
 
-const TILES: &str = include_str!("tiles.cuh");
-const WGMMA: &str = include_str!("wgmma.cuh");
+const PRODUCTS: &str = include_str!("products.cuh");
 const SOFTMAX: &str = include_str!("softmax.cuh");
 const ITEMS: &str = include_str!("items.cuh");
 const CONSUMER: &str = include_str!("consumer.cuh");
-
-/// All that a block may have. It has its multiprocessor to itself anyway.
-const SHARED_BYTES: usize = 227 << 10;
 
 /// As in `items.cuh`.
 #[repr(C)]

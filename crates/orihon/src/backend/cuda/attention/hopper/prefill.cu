@@ -211,6 +211,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     publish_to_engines();
   }
   __syncthreads();
+  let_next_start();
+  await_earlier();
   const int warp = uniform(threadIdx.x / 32);
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));

@@ -6,7 +6,7 @@ use super::super::super::upload::Upload;
 use super::super::scoring::{self, SCORES};
 use super::super::{Launch, Path, Work};
 use super::plan::Planner;
-use super::{CONSUMER, ITEMS, SHARED_BYTES, SOFTMAX, TILES, Task, WGMMA, tensor_map};
+use super::{CONSUMER, ITEMS, PRODUCTS, SHARED_BYTES, SOFTMAX, TILES, Task, WGMMA, tensor_map};
 use crate::Result;
 use crate::device::cuda::{Address, TensorMap};
 use crate::ops::attention::{DataType, Sequence, Variant};
@@ -86,11 +86,12 @@ impl Path for Prefill {
     }
 
     fn specs(&self) -> Vec<Spec> {
-        let sources = [SCORES, TILES, WGMMA, SOFTMAX, ITEMS, CONSUMER, include_str!("prefill.cu")];
+        let sources =
+            [SCORES, TILES, WGMMA, PRODUCTS, SOFTMAX, ITEMS, CONSUMER, include_str!("prefill.cu")];
         // Two threads for each query, and a warpgroup that copies.
         let spec = Spec::new(&sources, "attend_on_hopper", 2 * self.planner.queries + 128);
         let spec = spec.define("TILE_KEYS", self.planner.tile_keys).define("STAGES", self.stages);
-        vec![scoring::specialise(spec.shared(SHARED_BYTES), &self.planner.variant)]
+        vec![scoring::specialise(spec.shared(SHARED_BYTES).early(), &self.planner.variant)]
     }
 
     fn plan(&self, sequences: &[Sequence], _: Option<usize>, upload: &mut Upload) -> Work {

@@ -58,7 +58,7 @@ struct Adder {
                   {shared.halves[halves % HALVES], i / 2 * 16, i % 2 * HALF / 2}, true);
     end_products();
     await_products<0>(quarters[0]), pin(quarters[1]);
-    shared.release_half(halves);
+    shared.half_ring.release_in_cluster(halves);
     halves += 2;
   }
 

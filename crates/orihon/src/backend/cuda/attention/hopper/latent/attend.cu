@@ -7,12 +7,6 @@
 //
 // The two blocks of a cluster have 64 heads each, and share their copies of the latents.
 
-DEVICE void meet_cluster() {
-#if CLUSTER > 1
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CLUSTER > 1
     __cluster_dims__(CLUSTER, 1, 1)

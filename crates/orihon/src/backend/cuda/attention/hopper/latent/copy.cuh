@@ -31,20 +31,6 @@ struct Shared {
   Ring<STAGES> rotary_ring;
   Ring<1> query_ring;
   Barrier weighed[2][STAGES];  // lets the warpgroup of one half add a tile
-
-  // Every block of the cluster writes to every block's halves.
-  DEVICE void release_half(u32 count) {
-#if CLUSTER == 1
-    half_ring.release(count);
-#else
-    if (threadIdx.x % 32 < CLUSTER)
-      asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-                   "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-                   :
-                   : "r"(shared_address(&half_ring.drained[count % HALVES])), "r"(threadIdx.x % 32)
-                   : "memory");
-#endif
-  }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little shared memory");
 
@@ -56,31 +42,6 @@ template <class Take> DEVICE void for_items(const Arguments& a, Take take) {
   u32 index = blockIdx.x / CLUSTER;
   do take(a.items[index]);
   while ((index = uniform(a.items[index].next)));
-}
-
-DEVICE u64 eviction_policy(bool spares_cache) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return spares_cache ? first : normal;
-}
-
-// With SHARERS, it lands in that many blocks of the cluster.
-template <int SHARERS = 1>
-DEVICE void copy_box(void* to, const TensorMap& map, int column, int3 at, Barrier& landed,
-                     u64 policy) {
-#define COPY_BOX(form, blocks)                                                                     \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" form  \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " blocks "%7;"                 \
-               :                                                                                   \
-               : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), \
-                 "r"(shared_address(&landed)), "l"(policy), "h"(u16((1 << SHARERS) - 1))           \
-               : "memory")
-#if CLUSTER > 1
-  if (SHARERS > 1) COPY_BOX(".multicast::cluster", "%8, ");
-  else
-#endif
-    COPY_BOX("", "");
 }
 
 template <class QueryTile>

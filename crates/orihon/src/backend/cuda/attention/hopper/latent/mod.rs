@@ -11,7 +11,7 @@ use super::super::super::kernel::{Spec, Strided};
 use super::super::super::upload::Upload;
 use super::super::scoring::{self, SCORES, Scoring};
 use super::super::{Launch, Path, Work};
-use super::{SHARED_BYTES, SOFTMAX, TILES, WGMMA, tensor_map};
+use super::{PRODUCTS, SHARED_BYTES, SOFTMAX, TILES, WGMMA, tensor_map};
 use crate::Result;
 use crate::device::cuda::{Address, TensorMap};
 use crate::ops::attention::{DataType, Sequence, Variant, View};
@@ -80,7 +80,7 @@ impl Path for Latent {
 
     fn specs(&self) -> Vec<Spec> {
         let roles = [include_str!("copy.cuh"), include_str!("score.cuh"), include_str!("add.cuh")];
-        let shared = [SCORES, TILES, WGMMA, SOFTMAX, LAYOUT];
+        let shared = [SCORES, TILES, WGMMA, PRODUCTS, SOFTMAX, LAYOUT];
         let sources = [&shared[..], &roles, &[include_str!("attend.cu")]].concat();
         let attend = Spec::new(&sources, "attend_to_latents", 512).shared(SHARED_BYTES);
         let sources = [SCORES, LAYOUT, include_str!("merge.cu")];

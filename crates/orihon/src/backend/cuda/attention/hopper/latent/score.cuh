@@ -118,7 +118,7 @@ struct Scorer {
     for (int d = 0; d < HALF; d += 16)
       shared.halves[halves % HALVES].read(queries[d / 16], warp_query, d);
     __syncwarp();
-    shared.release_half(halves++);
+    shared.half_ring.release_in_cluster(halves++);
     shared.query_ring.await(items);
     Softmax softmax;
     for (int key = first_key;; key += TILE_KEYS) {

@@ -1,5 +1,16 @@
 // Tiles in shared memory, the copy engine (TMA) that fills them, and the barriers that guard them.
 
+// The blocks that may write to each other's shared memory.
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+
+DEVICE void meet_cluster() {
+#if CLUSTER > 1
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // Tells the compiler that all lanes agree, so that what follows from it stays in uniform registers.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
@@ -43,6 +54,24 @@ struct Barrier {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+// With SHARERS, it lands in that many blocks of the cluster.
+template <int SHARERS = 1>
+DEVICE void copy_box(void* to, const TensorMap& map, int column, int3 at, Barrier& landed,
+                     u64 policy) {
+#define COPY_BOX(form, blocks)                                                                     \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" form  \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], " blocks "%7;"                 \
+               :                                                                                   \
+               : "r"(shared_address(to)), "l"(&map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), \
+                 "r"(shared_address(&landed)), "l"(policy), "h"(u16((1 << SHARERS) - 1))           \
+               : "memory")
+#if CLUSTER > 1
+  if (SHARERS > 1) COPY_BOX(".multicast::cluster", "%8, ");
+  else
+#endif
+    COPY_BOX("", "");
+}
 
 // A panel is 64 columns of 16 bits: the widest row that TMA and wgmma can swizzle.
 constexpr int PANEL_COLUMNS = 64;
@@ -93,13 +122,13 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Tile {
   }
 };
 
-// The barriers of a ring of SLOTS tiles, which one warp fills and several read. Each side counts
-// the tiles that it has handled.
+// The barriers of a ring of SLOTS tiles, which some warps fill and others read. Each side
+// counts the tiles that it has handled.
 template <int SLOTS> struct Ring {
   Barrier filled[SLOTS], drained[SLOTS];
 
-  DEVICE void init(int reading_warps) {
-    for (int i = 0; i < SLOTS; i++) filled[i].init(1), drained[i].init(reading_warps);
+  DEVICE void init(int reading_warps, int filling_warps = 1) {
+    for (int i = 0; i < SLOTS; i++) filled[i].init(filling_warps), drained[i].init(reading_warps);
   }
   // Waits for room, and returns the barrier that announces the tile.
   DEVICE Barrier& claim(u32 count) {
@@ -109,5 +138,18 @@ template <int SLOTS> struct Ring {
   DEVICE void await(u32 count) { filled[count % SLOTS].await(count / SLOTS); }
   DEVICE void release(u32 count) {
     if (elected()) drained[count % SLOTS].arrive();
+  }
+  // For tiles to which every block of the cluster writes.
+  DEVICE void release_in_cluster(u32 count) {
+#if CLUSTER == 1
+    release(count);
+#else
+    if (threadIdx.x % 32 < CLUSTER)
+      asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                   "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+                   :
+                   : "r"(shared_address(&drained[count % SLOTS])), "r"(threadIdx.x % 32)
+                   : "memory");
+#endif
   }
 };

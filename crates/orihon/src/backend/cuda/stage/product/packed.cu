@@ -1,0 +1,125 @@
+// Products of few rows with quantised weights, which are widened in registers.
+//
+// A block takes two bands of weights for 8 * ROW_TILES inputs. Its warps take the chunks by turns,
+// each through a ring of its own, and their sums are added in order. So the order of an output's
+// terms depends only on the width.
+
+constexpr int WARPS = THREADS / 32, ROWS = 8 * ROW_TILES;
+
+struct Arguments {
+  const Chunk* weights;
+  const u16* inputs;
+  Results results;
+  int depth, chunks;  // of a row
+};
+
+union alignas(16) OfWarp {
+  Chunk ring[STAGES][2];
+  float sums[ROWS][36];  // padded, to meet no bank twice
+};
+static_assert(WARPS * sizeof(OfWarp) <= SHARED_BYTES, "the launch gives too little shared memory");
+
+DEVICE void start_copy(Chunk& to, const Chunk& from, u64 policy) {
+#pragma unroll
+  for (int first = 0; first < sizeof(Chunk); first += 32 * 16) {
+    const int byte = first + threadIdx.x % 32 * 16;
+    if (first + 32 * 16 <= sizeof(Chunk) || byte < sizeof(Chunk))
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                   :
+                   : "r"(shared_address(&to) + byte), "l"((const char*)&from + byte), "l"(policy));
+  }
+}
+
+// A lane's eight inputs among 32 columns, for each tile of rows.
+struct Inputs {
+  uint4 of_tile[ROW_TILES];
+
+  DEVICE void load(const Arguments& a, int first_column) {
+    const int column = first_column + threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int n = 0; n < ROW_TILES; n++) {
+      const int row = blockIdx.y * ROWS + 8 * n + threadIdx.x % 32 / 4;
+      const uint4* at = (const uint4*)(a.inputs + u64(row) * a.depth + column);
+      of_tile[n] = row < a.results.rows && column < a.depth ? *at : uint4{};
+    }
+  }
+};
+
+KERNEL multiply_packed(const __grid_constant__ Arguments a) {
+  // Inputs are read this many runs of 32 columns ahead.
+  constexpr int AHEAD = ROW_TILES <= 2 ? 4 : 8 / ROW_TILES;
+  extern __shared__ __align__(16) char memory[];
+  OfWarp* warps = (OfWarp*)memory;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const bool gates = a.results.epilogue == GATE;
+  const int bands = (a.results.width + 15) / 16, first_band = gates ? blockIdx.x : 2 * blockIdx.x;
+  const int second_band = gates ? bands + first_band : min(first_band + 1, bands - 1);
+
+  const u64 policy = eviction_policy(gridDim.y == 1);
+  auto refill = [&](int stage, int chunk) {
+    if (chunk < a.chunks) {
+      start_copy(warps[warp].ring[stage][0], a.weights[u64(first_band) * a.chunks + chunk], policy);
+      start_copy(warps[warp].ring[stage][1], a.weights[u64(second_band) * a.chunks + chunk], policy);
+    }
+    end_load();
+  };
+#pragma unroll
+  for (int i = 0; i < STAGES; i++) refill(i, warp + i * WARPS);
+  await_earlier();
+  let_next_start();
+
+  auto column = [&](int chunk, int quarter) {
+    return (chunk + quarter / 4 * WARPS) * CHUNK_COLUMNS + quarter % 4 * 32;
+  };
+  Inputs inputs[AHEAD];
+#pragma unroll
+  for (int i = 0; i < AHEAD; i++) inputs[i].load(a, column(warp, i));
+  float sums[2][ROW_TILES][4] = {};
+  for (int chunk = warp, stage = 0; chunk < a.chunks; chunk += WARPS) {
+    await_loads<STAGES - 1>();
+    __syncwarp();
+    const Chunk(&pair)[2] = warps[warp].ring[stage];
+    const Share shares[2][2] = {{{pair[0], 0}, {pair[0], 1}}, {{pair[1], 0}, {pair[1], 1}}};
+    __syncwarp();
+    refill(stage, chunk + STAGES * WARPS);
+    stage = (stage + 1) % STAGES;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; quarter++) {
+      const Inputs own = inputs[quarter % AHEAD];
+      inputs[quarter % AHEAD].load(a, column(chunk, quarter + AHEAD));
+#pragma unroll
+      for (int band = 0; band < 2; band++) {
+        const uint4 upper = shares[band][0].eight(quarter), lower = shares[band][1].eight(quarter);
+#pragma unroll
+        for (int n = 0; n < ROW_TILES; n++) {
+          const uint4 x = own.of_tile[n];
+          Bf16::mma(sums[band][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
+          Bf16::mma(sums[band][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < 8 * ROW_TILES; i++) {
+    const int band = i / (4 * ROW_TILES), n = i / 4 % ROW_TILES, j = i % 4;
+    warps[warp].sums[8 * n + lane % 4 * 2 + j % 2][16 * band + j / 2 * 8 + lane / 4] =
+        sums[band][n][j];
+  }
+  __syncthreads();
+  a.results.specialise([&](auto known) {
+    constexpr int PAIRS = known.kind == GATE ? 8 : 16;
+    for (int i = threadIdx.x; i < ROWS * PAIRS; i += THREADS) {
+      const int row = i / PAIRS, own = i % PAIRS * 2, column = 16 * first_band + own;
+      auto total = [&](int at) {
+        float2 total = {};
+#pragma unroll
+        for (int w = 0; w < WARPS; w++)
+          total.x += warps[w].sums[row][at], total.y += warps[w].sums[row][at + 1];
+        return total;
+      };
+      const float2 value = a.results.value<known.kind>(column, total(own), total((own + 16) % 32));
+      a.results.put<known.kind>(blockIdx.y * ROWS + row, column, value);
+    }
+  });
+}

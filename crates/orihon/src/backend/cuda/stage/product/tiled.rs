@@ -1,0 +1,253 @@
+//! Sizes and launches `tiled.cu`.
+
+use std::sync::Arc;
+
+use super::{EPILOGUE, Epilogue, Inputs, Matrix, Results, Storage};
+use crate::Result;
+use crate::backend::cuda::Target;
+use crate::backend::cuda::hopper::{SHARED_BYTES, TILES, WGMMA};
+use crate::backend::cuda::kernel::{Kernel, Kernels, Spec};
+use crate::device::cuda::{Address, Axis, Stream, TensorMap};
+use crate::ops::attention::DataType;
+
+pub const PANEL_BYTES: usize = 128;
+/// Two blocks of this size share a multiprocessor, so a product can start beside the one before.
+const HALF_SHARED_BYTES: usize = 110 << 10;
+const STAGE_BYTES: usize = 24 << 10;
+
+const TILE_SIZES: [Tile; 10] = [
+    Tile::new(8, 32, 1),
+    Tile::new(32, 32, 1),
+    Tile::new(32, 64, 1),
+    Tile::new(64, 32, 1),
+    Tile::new(64, 64, 1),
+    Tile::new(64, 128, 1),
+    Tile::new(128, 64, 1),
+    Tile::new(128, 128, 1),
+    Tile::new(128, 128, 2),
+    Tile::new(128, 256, 2),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Tile {
+    rows: usize,
+    columns: usize,
+    /// The blocks that share their weights.
+    cluster: usize,
+}
+
+#[repr(C)]
+struct Arguments {
+    inputs: TensorMap,
+    weights: TensorMap,
+    results: Results,
+    input_scales: Address,
+    weight_scales: Address,
+    panels: u32,
+    row_tiles: u32,
+    column_tiles: u32,
+}
+
+/// The kernels for one storage.
+pub struct Tiled {
+    kernels: Vec<(Tile, Arc<Kernel>)>,
+    multiprocessors: usize,
+}
+
+impl Tile {
+    const fn new(rows: usize, columns: usize, cluster: usize) -> Self {
+        Self { rows, columns, cluster }
+    }
+
+    /// A second set of sums leaves no registers for the widest.
+    fn all_for(storage: Storage) -> impl Iterator<Item = Self> {
+        let widest = if storage == (Storage::Fp8 { panel_scales: true }) { 128 } else { 256 };
+        TILE_SIZES.into_iter().filter(move |tile| tile.columns <= widest)
+    }
+
+    /// The lower ones have no rows of their own for all that a warpgroup writes.
+    fn most_rows(self) -> usize {
+        if self.rows < 64 { self.rows } else { usize::MAX }
+    }
+
+    fn consumers(self) -> usize {
+        self.rows.div_ceil(64)
+    }
+
+    fn spec(self, storage: Storage, format: DataType) -> Spec {
+        let panel = (self.rows + self.columns) * PANEL_BYTES;
+        let depth = 1 << (STAGE_BYTES / panel).max(1).ilog2();
+        let room = if self.consumers() == 1 { HALF_SHARED_BYTES } else { SHARED_BYTES };
+        // The barriers are aligned as the tiles are.
+        let stages = (room - 1024) / (depth * panel);
+        let sources = [TILES, WGMMA, EPILOGUE, include_str!("tiled.cu")];
+        Spec::new(&sources, "multiply_tiles", 128 * self.consumers() + 64)
+            .format("FORMAT", format)
+            .format("OPERAND", if storage == Storage::Wide { format } else { DataType::Fp8 })
+            .define("PANEL_SCALES", storage == Storage::Fp8 { panel_scales: true })
+            .define("TILE_ROWS", self.rows)
+            .define("TILE_COLUMNS", self.columns)
+            .define("CLUSTER", self.cluster)
+            .define("DEPTH", depth)
+            .define("STAGES", stages)
+            .shared(stages * depth * panel + 1024)
+            .early()
+    }
+
+    /// By rows, counting a cluster's as one, and by columns.
+    fn counts(self, results: &Results) -> [usize; 2] {
+        let columns = self.columns / results.epilogue.factors();
+        let rows = (results.rows as usize).div_ceil(self.rows * self.cluster);
+        [rows, (results.width as usize).div_ceil(columns)]
+    }
+
+    /// The tiles of each block, and the fewest blocks that need no more.
+    fn rounds_and_blocks(self, results: &Results, multiprocessors: usize) -> (usize, usize) {
+        let tiles: usize = self.counts(results).iter().product();
+        let rounds = tiles.div_ceil(multiprocessors / self.cluster);
+        (rounds, tiles.div_ceil(rounds) * self.cluster)
+    }
+
+    /// About the cycles for each panel of the width: of the tensor cores, of a multiprocessor's
+    /// reads or of the L2 cache's, whichever are most.
+    fn cost(self, results: &Results, multiprocessors: usize) -> usize {
+        let (rounds, blocks) = self.rounds_and_blocks(results, multiprocessors);
+        let products = self.consumers() * (2 * self.columns).max(64 + self.columns);
+        let reads = (self.rows + self.columns) * PANEL_BYTES / 48;
+        let cache = blocks * (self.rows + self.columns / self.cluster) * PANEL_BYTES / 3600;
+        rounds * products.max(reads).max(cache)
+    }
+}
+
+impl Tiled {
+    /// `format` is that of the activations.
+    pub fn specs(storage: Storage, format: DataType) -> impl Iterator<Item = Spec> {
+        Tile::all_for(storage).map(move |tile| tile.spec(storage, format))
+    }
+
+    pub fn new(kernels: &Kernels, target: Target, storage: Storage, format: DataType) -> Self {
+        let loaded = Self::specs(storage, format).map(|spec| kernels.get(&spec));
+        let kernels = Tile::all_for(storage).zip(loaded).collect();
+        Self { kernels, multiprocessors: target.multiprocessors }
+    }
+
+    /// Unless the weights are `constant`, it waits for the kernel before it to read them.
+    ///
+    /// # Safety
+    /// The addresses lead to tensors of these sizes until the stream has run the product.
+    pub unsafe fn multiply(
+        &self,
+        stream: &Stream,
+        (matrix, constant): (&Matrix, bool),
+        inputs: Inputs,
+        results: Results,
+    ) -> Result<()> {
+        let cost = |(tile, _): &&(Tile, _)| tile.cost(&results, self.multiprocessors);
+        let fits = |(tile, _): &&(Tile, _)| results.rows as usize <= tile.most_rows();
+        let best = self.kernels.iter().filter(fits).min_by_key(cost).expect("there are tiles");
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(stream, best, (matrix, constant), inputs, results) }
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: &Stream,
+        (tile, kernel): &(Tile, Arc<Kernel>),
+        (matrix, constant): (&Matrix, bool),
+        inputs: Inputs,
+        results: Results,
+    ) -> Result<()> {
+        let row_bytes = matrix.width * if matrix.storage == Storage::Wide { 2 } else { 1 };
+        let map = |start, [rows, parts]: [usize; 2], extent| {
+            let lengths = [(rows, 1), (parts, rows), (1, parts * rows)];
+            let axes = lengths.map(|(length, rows)| Axis { length, stride: rows * row_bytes });
+            TensorMap::new(start, row_bytes / 2, axes, extent)
+        };
+        let weights = match results.epilogue {
+            Epilogue::Gate => {
+                map(matrix.start, [matrix.height / 2, 2], [tile.columns / 2, 2 / tile.cluster])
+            }
+            _ => map(matrix.start, [matrix.height, 1], [tile.columns / tile.cluster, 1]),
+        };
+        let [row_tiles, column_tiles] = tile.counts(&results).map(|count| count as u32);
+        let arguments = Arguments {
+            inputs: map(inputs.start, [results.rows as usize, 1], [tile.rows, 1])?,
+            weights: weights?,
+            results,
+            input_scales: inputs.scales,
+            weight_scales: matrix.scales,
+            panels: row_bytes.div_ceil(PANEL_BYTES) as u32,
+            row_tiles,
+            column_tiles,
+        };
+        let (_, blocks) = tile.rounds_and_blocks(&results, self.multiprocessors);
+        // SAFETY: the caller's promise. Boxes are cut to their tensors.
+        unsafe { kernel.launch_as(constant, stream, [blocks, 1], &arguments) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::cuda::probe::Installation;
+    use crate::backend::cuda::stage::open_in;
+    use crate::ops::{fp8, random};
+
+    /// The conformance suite's small products reach only some of the tiles.
+    #[test]
+    #[ignore = "needs an NVIDIA H100 or H200"]
+    fn cuda_tiles_of_every_size_give_the_same_bits() {
+        const HEIGHT: usize = 2 * 1096;
+        const WIDTH: usize = 1168;
+        const ROWS: usize = 2100;
+        let cuda = open_in(&Installation::find().unwrap(), 0, 1, true).unwrap();
+        let (_entered, stream) = (cuda.gpu.enter().unwrap(), Stream::new(&cuda.gpu).unwrap());
+        let numbers = |seed, count| (0..count as u64).map(move |index| random::bell(seed, index));
+        let floats = stream.buffer_of(&Vec::from_iter(numbers(0, 10 * HEIGHT))).unwrap();
+        let in_fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
+        for storage in [Storage::Wide, in_fp8[0], in_fp8[1]] {
+            cuda.kernels.load(&Vec::from_iter(Tiled::specs(storage, DataType::Bf16))).unwrap();
+            let tiled = Tiled::new(&cuda.kernels, cuda.target, storage, DataType::Bf16);
+            let [weights, inputs] = [HEIGHT, ROWS].map(|rows| {
+                let values = numbers(rows as u64, rows * WIDTH);
+                let wide = values.clone().flat_map(|x| half::bf16::from_f32(x).to_le_bytes());
+                let bytes: Vec<_> = match storage {
+                    Storage::Wide => wide.collect(),
+                    _ => values.map(fp8::encode).collect(),
+                };
+                stream.buffer_of(&bytes).unwrap()
+            });
+            let (start, scales) = (weights.address(), floats.address());
+            let matrix = Matrix { storage, start, scales, height: HEIGHT, width: WIDTH };
+            for epilogue in [Epilogue::Store, Epilogue::Gate, Epilogue::Add, Epilogue::Logits] {
+                let width = HEIGHT / epilogue.factors();
+                let stride = width * epilogue.bytes();
+                let product = |sized, rows: usize| {
+                    // One more row shows a write beyond the last.
+                    let output = stream.buffer_of(&vec![0x3cu8; (rows + 1) * stride]).unwrap();
+                    let results = Results {
+                        output: output.address(),
+                        bias: scales,
+                        stride: stride as u64,
+                        rows: rows as u32,
+                        width: width as u32,
+                        epilogue,
+                    };
+                    let inputs = Inputs { start: inputs.address(), scales };
+                    // SAFETY: the buffers have these sizes, and outlive the read.
+                    unsafe { tiled.launch(&stream, sized, (&matrix, true), inputs, results) }
+                        .unwrap();
+                    let mut bytes = stream.read::<u8>(&output).unwrap();
+                    assert!(bytes.split_off(rows * stride).iter().all(|&byte| byte == 0x3c));
+                    assert!(bytes.chunks(16).all(|piece| piece != [0x3c; 16]));
+                    bytes
+                };
+                let whole = product(tiled.kernels.last().unwrap(), ROWS);
+                for sized @ (tile, _) in &tiled.kernels {
+                    let own = product(sized, ROWS.min(tile.most_rows() - 1));
+                    assert!(whole.starts_with(&own), "{storage:?}, {epilogue:?}, {tile:?}");
+                }
+            }
+        }
+    }
+}
