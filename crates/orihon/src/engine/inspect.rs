@@ -49,8 +49,8 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     let (tokenizer, template) = text::load(&checkpoint)?;
     let mut bytes = HashMap::<Element, usize>::new();
     for matrix in program.matrices() {
-        let (element, size) = match matrix.fp8_columns() {
-            Some(shared) => {
+        let (element, size) = match matrix.fp8_tile() {
+            Some([_, shared]) => {
                 let scales = Element::F32.bytes(matrix.columns.div_ceil(shared));
                 (Element::Fp8, matrix.rows * (matrix.columns + scales))
             }

@@ -12,7 +12,7 @@ const FOR_HEAD: [Quant; 2] = [Quant::Q6K, Quant::Q8_0];
 /// `element` is FP8 or a block format. The conversion itself happens as a backend reads the weights.
 pub fn quantise(program: &mut Program, element: Element) -> Result<()> {
     for matrix in program.matrices() {
-        let stored = matrix.fp8_columns().map_or(matrix.element, |_| Element::Fp8);
+        let stored = matrix.fp8_tile().map_or(matrix.element, |_| Element::Fp8);
         if matches!(stored, Element::Fp8 | Element::Quant(_)) {
             let name = &matrix.name;
             return Err(Error::invalid(format!(
@@ -113,7 +113,8 @@ mod tests {
     fn fp8_spares_the_embedding_and_the_head() {
         let mut program = program("random:tiny");
         quantise(&mut program, Element::Fp8).unwrap();
-        let mut shared = Vec::from_iter(program.matrices().map(|matrix| matrix.fp8_columns()));
+        let mut shared =
+            Vec::from_iter(program.matrices().map(|matrix| Some(matrix.fp8_tile()?[1])));
         shared.dedup();
         assert_eq!(shared, [None, Some(128), Some(256), Some(128), Some(256), None]);
     }

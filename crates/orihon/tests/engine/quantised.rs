@@ -6,8 +6,7 @@ use super::oracle::Expected;
 use super::{fixture, on_cpu};
 
 const FP8: [&str; 3] = ["fp8-static", "fp8-channel", "fp8-blocks"];
-const INTEGERS: [&str; 5] = ["awq", "gptq-4", "gptq-8-v2", "w4a16", "w8a16"];
-const REORDERED: &str = "gptq-4-desc-act";
+const INTEGERS: [&str; 6] = ["awq", "gptq-4", "gptq-4-desc-act", "gptq-8-v2", "w4a16", "w8a16"];
 
 fn case(name: &'static str) -> (&'static str, ModelBuilder, Expected) {
     let folder = &format!("quantised/{name}");
@@ -35,15 +34,15 @@ fn fp8_on_the_cpu_is_within_twice_the_error_of_bf16() {
 
 #[test]
 fn integers_on_the_cpu_are_within_twice_the_error_of_rounding_the_inputs() {
-    for (name, builder, expected) in INTEGERS.into_iter().chain([REORDERED]).map(case) {
+    for (name, builder, expected) in INTEGERS.map(case) {
         assert_close(name, builder, &expected, expected.rounded_input_tolerance);
     }
 }
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn cuda_runs_fp8_and_integers_within_twice_the_error_of_rounding_the_inputs() {
-    for (name, builder, expected) in fp8_cases().chain(INTEGERS.map(case)) {
+fn cuda_runs_fp8_within_twice_the_error_of_rounding_the_inputs() {
+    for (name, builder, expected) in fp8_cases() {
         let builder = builder.device(Device::Cuda(0));
         assert_close(name, builder, &expected, expected.rounded_input_tolerance);
     }
@@ -51,7 +50,8 @@ fn cuda_runs_fp8_and_integers_within_twice_the_error_of_rounding_the_inputs() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
-fn cuda_refuses_reordered_inputs_by_name() {
-    let error = case(REORDERED).1.device(Device::Cuda(0)).load().err().unwrap();
-    assert!(error.to_string().contains("desc_act"), "{error}");
+fn cuda_runs_integers_within_twice_the_error_of_bf16() {
+    for (name, builder, expected) in INTEGERS.map(case) {
+        assert_close(name, builder.device(Device::Cuda(0)), &expected, expected.tolerance);
+    }
 }

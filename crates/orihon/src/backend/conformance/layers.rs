@@ -45,6 +45,13 @@ pub fn check(backend: &dyn Backend, run: Run) {
     for (name, tile) in [("rows", [1, 384]), ("tiles", [128, 128])] {
         run(format!("gated product, fp8 with scales for {name}"), &|| in_fp8(backend, tile));
     }
+    for (name, element, fp8_tile) in [
+        ("bf16", Element::Bf16, None),
+        ("q4_k", Element::Quant(Quant::Q4K), None),
+        ("fp8", Element::Bf16, Some([128, 128])),
+    ] {
+        run(format!("two whole layers, {name}"), &|| whole_layers(backend, element, fp8_tile));
+    }
     let shapes = [
         heads(3, 3, 32, Some(19)),
         heads(7, 1, 64, None),
@@ -200,6 +207,34 @@ fn in_fp8(backend: &dyn Backend, tile: [usize; 2]) -> Verdict {
     maker.project(&[336, 336], true, Epilogue::SiluGate, Buffer::Inner);
     maker.add_back(Buffer::Inner, 336, false);
     products(backend, maker)
+}
+
+/// A backend may fuse neighbouring ops when there are few rows. Each step has a row of each
+/// sequence that is left, so all counts up to 36 occur.
+fn whole_layers(backend: &dyn Backend, element: Element, fp8_tile: Option<[usize; 2]>) -> Verdict {
+    let is_quantised = matches!(element, Element::Quant(_));
+    let mut maker = Maker::new(element, if is_quantised { 256 } else { 208 });
+    maker.fp8_tile = fp8_tile;
+    for shape in [heads(4, 2, 64, None), heads(2, 1, 128, None)] {
+        let first = maker.program.ops.len();
+        maker.attention(shape);
+        let (width, rows) =
+            (maker.program.hidden_size, shape.group.kv_heads * shape.group.head_size);
+        maker.element = if is_quantised { Element::Quant(Quant::Q6K) } else { element };
+        let values = maker.tensor(rows, width, (width as f32).powf(-0.5));
+        let bias = maker.vector(512, 0.0, 0.5);
+        if let Op::Linear(qkv) = &mut maker.program.ops[first] {
+            (qkv.weights[2], qkv.bias) = (values, Some(bias));
+        }
+        maker.element = element;
+        maker.project(&[256, 256], false, Epilogue::SiluGate, Buffer::Inner);
+        maker.add_back(Buffer::Inner, 256, true);
+    }
+    let inputs = inputs(&mut maker, &Vec::from_iter((1..=35).chain([70])));
+    let mut rig = Rig::new(backend, &maker.program, None)?;
+    let decoded = error(&maker, &inputs, &rig.run(&inputs, &[1])?)?;
+    let in_runs = error(&maker, &inputs[35..], &rig.run(&inputs[35..], &[5, 20])?)?;
+    within(worst([decoded, in_runs]), rig.tolerance())
 }
 
 fn attending(element: Element, groups: &[Heads]) -> Maker {

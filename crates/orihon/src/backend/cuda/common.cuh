@@ -212,6 +212,13 @@ DEVICE float fast_exp2(float x) {
   return x;
 }
 
+DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float silu(float x) { return x * fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
+
 // Says what the L2 cache should evict first: the lines that a load brings, or as usual the oldest.
 DEVICE u64 eviction_policy(bool own_lines) {
   u64 own, oldest;

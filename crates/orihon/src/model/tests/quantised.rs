@@ -54,7 +54,10 @@ fn matrices_have_the_values_that_their_makers_unpack() {
             serde_json::from_slice(&scratch.read("samples.json")).unwrap();
         let program = program(&scratch);
         let down = &linears(&program).last().unwrap().weights[0];
-        assert_eq!((&*down.element.to_string(), down.fp8_columns()), (element, fp8_columns));
+        assert_eq!(
+            (&*down.element.to_string(), down.fp8_tile().map(|tile| tile[1])),
+            (element, fp8_columns)
+        );
         for linear in linears(&program) {
             assert_eq!(linear.input_order.is_some(), name.ends_with("desc-act"));
             for matrix in &linear.weights {

@@ -15,23 +15,23 @@ impl Tensor {
         Arc::new(Self { name, element: Element::Bf16, rows, columns, source })
     }
 
-    /// How many columns share a scale, if it is FP8.
-    pub fn fp8_columns(&self) -> Option<usize> {
+    /// How many rows and columns share a scale, if it is FP8.
+    pub fn fp8_tile(&self) -> Option<[usize; 2]> {
         match self.source {
-            Source::Fp8 { tile: [_, columns], .. } => Some(columns),
-            Source::RoundedToFp8(_) => Some(self.columns),
+            Source::Fp8 { tile, .. } => Some(tile),
+            Source::RoundedToFp8(_) => Some([1, self.columns]),
             _ => None,
         }
     }
 
-    /// The codes of `rows`, and `columns.div_ceil(fp8_columns)` scales for each. It is FP8.
+    /// The codes of `rows`, and for each the scales of its tiles. It is FP8.
     pub fn read_fp8_rows(
         &self,
         rows: Range<usize>,
         codes: &mut [u8],
         scales: &mut [f32],
     ) -> Result<()> {
-        let per_row = self.columns.div_ceil(self.fp8_columns().expect("it is FP8"));
+        let per_row = self.columns.div_ceil(self.fp8_tile().expect("it is FP8")[1]);
         assert!(codes.len() == rows.len() * self.columns && scales.len() == rows.len() * per_row);
         match &self.source {
             Source::Fp8 { codes: stored, scales: grid, tile: [height, _] } => {
@@ -49,12 +49,12 @@ impl Tensor {
                 }
                 Ok(())
             }
-            _ => unreachable!("only these have fp8_columns"),
+            _ => unreachable!("only these have tiles"),
         }
     }
 
     pub(super) fn read_widened(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
-        let shared = self.fp8_columns().expect("it is FP8");
+        let shared = self.fp8_tile().expect("it is FP8")[1];
         let per_row = self.columns.div_ceil(shared);
         let mut codes = vec![0; rows.len() * self.columns];
         let mut scales = vec![0.0; rows.len() * per_row];

@@ -18,6 +18,7 @@ pub const BLOCK_TOKENS: usize = 64;
 /// Each call to the driver costs the same at any size.
 const SLAB_BYTES: usize = 32 << 20;
 const THREADS: usize = 256;
+pub const ROTATION: &str = include_str!("rotation.cuh");
 
 /// All that the kernels of one cache group are compiled for.
 #[derive(Debug, Clone, Copy)]
@@ -32,13 +33,13 @@ pub struct Cache {
     pub shape: Shape,
     pub store: BlockStore,
     blocks: usize,
-    kernel: Arc<Kernel>,
     /// Of each layer's keys and values. An FP8 cache takes them from the first step that it sees.
     scales: Vec<Option<[f32; 2]>>,
 }
 
 pub struct RopeAndStore {
     pub cache: CacheLayer,
+    kernel: Arc<Kernel>,
     norms: [Option<Norm>; 2],
     frequencies: DeviceBuffer,
     magnitude: f32,
@@ -52,20 +53,29 @@ pub struct Slot {
     block: i32,
 }
 
+/// As in `rotation.cuh`.
+#[derive(Debug, Clone, Copy, Default)]
 #[repr(C)]
-struct Arguments {
-    qkv: Address,
+pub struct Rotation {
     slots: Address,
     frequencies: Address,
-    norms: [Address; 2],
     layer: Address,
-    largest: Address,
     block_stride: u64,
+    magnitude: f32,
+    query_heads: u32,
+    kv_heads: u32,
+    pub head_size: u32,
+    block_tokens: u32,
+}
+
+#[repr(C)]
+struct Arguments {
+    rotation: Rotation,
+    qkv: Address,
+    norms: [Address; 2],
+    largest: Address,
     epsilons: [f32; 2],
     inverse_scales: [f32; 2],
-    magnitude: f32,
-    query_heads: i32,
-    kv_heads: i32,
 }
 
 impl Shape {
@@ -93,26 +103,35 @@ impl Shape {
 
     pub fn store_spec(&self) -> Spec {
         let variant = self.variant();
-        Spec::new(&[include_str!("rope.cu")], "rope_and_store", THREADS)
+        Spec::new(&[ROTATION, include_str!("rope.cu")], "rope_and_store", THREADS)
             .format("FORMAT", variant.output_type)
             .format("QUERY", variant.query_type)
             .format("CACHE", variant.cache_type)
             .define("HEAD_SIZE", variant.key_size)
-            .define("BLOCK_TOKENS", BLOCK_TOKENS)
             .early()
     }
 }
 
 impl RopeAndStore {
-    pub fn new(stream: &Stream, op: &ops::RopeAndStore, rope: &ops::Rope) -> Result<Self> {
+    pub fn new(
+        (stream, kernels): (&Stream, &Kernels),
+        shape: &Shape,
+        op: &ops::RopeAndStore,
+        rope: &ops::Rope,
+    ) -> Result<Self> {
         let norm =
             |norm: &Option<ops::Norm>| norm.as_ref().map(|n| Norm::new(stream, n)).transpose();
         Ok(Self {
             cache: op.cache,
+            kernel: kernels.get(&shape.store_spec()),
             norms: [norm(&op.query_norm)?, norm(&op.key_norm)?],
             frequencies: stream.buffer_of(&rope.frequencies)?,
             magnitude: rope.magnitude,
         })
+    }
+
+    pub fn has_norms(&self) -> bool {
+        self.norms.iter().any(Option::is_some)
     }
 }
 
@@ -129,16 +148,10 @@ pub fn slots(step: &Step, group: usize) -> impl Iterator<Item = Slot> {
 }
 
 impl Cache {
-    pub fn new(
-        client: &Client,
-        kernels: &Kernels,
-        shape: Shape,
-        layout: BlockLayout,
-        blocks: usize,
-    ) -> Result<Self> {
+    pub fn new(client: &Client, shape: Shape, layout: BlockLayout, blocks: usize) -> Result<Self> {
         let store = BlockStore::new(client, layout, blocks)?;
         let scales = vec![(shape.cache != Element::Fp8).then_some([1.0; 2]); shape.group.layers];
-        Ok(Self { shape, store, blocks, kernel: kernels.get(&shape.store_spec()), scales })
+        Ok(Self { shape, store, blocks, scales })
     }
 
     pub fn copy_block(&self, stream: &Stream, from: u32, to: u32) -> Result<()> {
@@ -168,6 +181,20 @@ impl Cache {
         self.store.region.start() + (layer * self.shape.layer_bytes()) as u64
     }
 
+    pub fn rotation(&self, op: &RopeAndStore, slots: Address) -> Rotation {
+        Rotation {
+            slots,
+            frequencies: op.frequencies.address(),
+            layer: self.layer(op.cache.layer),
+            block_stride: self.store.stride() as u64,
+            magnitude: op.magnitude,
+            query_heads: self.shape.query_heads as u32,
+            kv_heads: self.shape.group.kv_heads as u32,
+            head_size: self.shape.group.head_size as u32,
+            block_tokens: BLOCK_TOKENS as u32,
+        }
+    }
+
     /// # Safety
     /// `qkv` and `slots` have `rows` rows, and the slots' blocks are committed.
     pub unsafe fn rope_and_store(
@@ -178,36 +205,30 @@ impl Cache {
         slots: Address,
         rows: usize,
     ) -> Result<()> {
-        let (query_heads, kv_heads) = (self.shape.query_heads, self.shape.group.kv_heads);
         let norms = op.norms.each_ref().map(Option::as_ref);
         let mut arguments = Arguments {
+            rotation: self.rotation(op, slots),
             qkv,
-            slots,
-            frequencies: op.frequencies.address(),
             norms: norms.map(|norm| norm.map_or(0, |norm| norm.weight.address())),
-            layer: self.layer(op.cache.layer),
             largest: 0,
-            block_stride: self.store.stride() as u64,
             epsilons: norms.map(|norm| norm.map_or(0.0, |norm| norm.epsilon)),
             inverse_scales: [1.0; 2],
-            magnitude: op.magnitude,
-            query_heads: query_heads as i32,
-            kv_heads: kv_heads as i32,
         };
-        let grid = [rows, (query_heads + kv_heads).div_ceil(THREADS / 32)];
+        let heads = self.shape.query_heads + self.shape.group.kv_heads;
+        let grid = [rows, heads.div_ceil(THREADS / 32)];
         let scales = match self.scales[op.cache.layer] {
             Some(scales) => scales,
             None => {
                 let largest = stream.buffer_of(&[0f32; 2])?;
                 let measure = Arguments { largest: largest.address(), ..arguments };
                 // SAFETY: the caller's promise.
-                unsafe { self.kernel.launch(stream, grid, &measure) }?;
+                unsafe { op.kernel.launch(stream, grid, &measure) }?;
                 let largest = stream.read(&largest)?;
                 *self.scales[op.cache.layer].insert([largest[0], largest[1]].map(fp8::scale_for))
             }
         };
         arguments.inverse_scales = scales.map(f32::recip);
         // SAFETY: the caller's promise.
-        unsafe { self.kernel.launch(stream, grid, &arguments) }
+        unsafe { op.kernel.launch(stream, grid, &arguments) }
     }
 }

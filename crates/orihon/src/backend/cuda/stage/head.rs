@@ -54,7 +54,7 @@ struct Arguments {
     lists: Address,
     tokens: Address,
     logits: Address,
-    weights: Address,
+    changed: Address,
     undecided: Address,
     results: Address,
     sampled: Address,
@@ -125,7 +125,7 @@ impl Head {
         upload: Uploaded,
         picks: Picks,
     ) -> Result<()> {
-        let [logits, weights, undecided] = self.rows.each_ref().map(DeviceBuffer::address);
+        let [logits, changed, undecided] = self.rows.each_ref().map(DeviceBuffer::address);
         for first in (0..picks.count).step_by(LOGIT_ROWS) {
             let rows = LOGIT_ROWS.min(picks.count - first);
             let arguments = Arguments {
@@ -133,7 +133,7 @@ impl Head {
                 lists: upload.lists(),
                 tokens: buffers.tokens.address(),
                 logits,
-                weights,
+                changed,
                 undecided,
                 results: self.results.address() + (first * size_of::<PickedRecord>()) as u64,
                 sampled: buffers.sampled.address(),
@@ -141,14 +141,8 @@ impl Head {
                 width: self.width as i32,
                 vocabulary: self.vocabulary as i32,
             };
-            let results = Results {
-                output: logits,
-                bias: 0,
-                stride: 4 * self.stride as u64,
-                rows: rows as u32,
-                width: self.width as u32,
-                epilogue: Epilogue::Logits,
-            };
+            let mut results = Results::new(logits, [rows, self.width], Epilogue::Logits);
+            results.stride = 4 * self.stride as u64;
             let input = (Buffer::Hidden, upload.records(picks.rows + 4 * first));
             // SAFETY: the caller's promise, and the buffers have `LOGIT_ROWS` rows.
             unsafe {

@@ -22,7 +22,7 @@ const MOST_PACKED_ROWS: usize = 128;
 /// Some tensors of the program on the GPU.
 pub struct Stacked {
     /// Several only if they are packed.
-    matrices: Vec<Matrix>,
+    pub matrices: Vec<Matrix>,
     /// The address after them.
     pub end: Address,
 }
@@ -30,15 +30,15 @@ pub struct Stacked {
 /// A product, with what is done to its input.
 pub struct Product {
     pub weights: Stacked,
-    preparation: Option<Preparation>,
+    pub preparation: Option<Preparation>,
 }
 
 pub struct Linear {
     pub product: Product,
-    input: Buffer,
+    pub input: Buffer,
     bias: Option<DeviceBuffer>,
     epilogue: Epilogue,
-    output: Buffer,
+    pub output: Buffer,
     output_width: usize,
 }
 
@@ -60,7 +60,7 @@ fn operands<'a>(op: &'a Op, placement: &Placement) -> Option<(&'a [Arc<Tensor>],
         _ => return None,
     };
     let storage = placement.of(weights).next()?.storage;
-    Some((weights, Steps { norm, order, storage }))
+    Some((weights, Steps { norm, order, storage, width: weights[0].columns }))
 }
 
 impl Stacked {
@@ -96,24 +96,11 @@ impl Linear {
         })
     }
 
-    /// # Safety
-    /// `buffers` were sized for the program that this op is part of, and for `rows`.
-    pub unsafe fn launch(
-        &self,
-        stream: &Stream,
-        (multiplier, buffers): (&mut Multiplier, &Buffers),
-        rows: usize,
-    ) -> Result<()> {
-        let results = Results {
-            output: buffers.of(self.output),
-            bias: self.bias.as_ref().map_or(0, DeviceBuffer::address),
-            stride: (self.output_width * self.epilogue.bytes()) as u64,
-            rows: rows as u32,
-            width: self.output_width as u32,
-            epilogue: self.epilogue,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { multiplier.multiply(stream, buffers, &self.product, (self.input, 0), results) }
+    pub fn results(&self, buffers: &Buffers, rows: usize) -> Results {
+        let mut results =
+            Results::new(buffers.of(self.output), [rows, self.output_width], self.epilogue);
+        results.bias = self.bias.as_ref().map_or(0, DeviceBuffer::address);
+        results
     }
 }
 
@@ -176,6 +163,13 @@ impl Multiplier {
         })
     }
 
+    /// Whether few rows of it go to a kernel that can fuse. That rounds in other places.
+    pub fn can_fuse(&self, product: &Product) -> bool {
+        let storage = product.weights.matrices[0].storage;
+        !self.deterministic
+            && (self.tiled.contains_key(&storage) || self.packed.contains_key(&storage))
+    }
+
     /// # Safety
     /// As for [`Rowwise::embed`].
     pub unsafe fn embed(
@@ -215,6 +209,7 @@ impl Multiplier {
         // SAFETY: the caller's promise, and `widened` holds the weights of any op but the head.
         unsafe {
             let inputs = match &product.preparation {
+                _ if results.ends_a_norm() => Inputs { start: results.norm.weighed, scales: 0 },
                 Some(own) => own.launch(stream, buffers, (input, first.width), (chosen, rows))?,
                 None => Inputs { start: input, scales: 0 },
             };
@@ -268,5 +263,5 @@ impl Multiplier {
 }
 
 fn cublas_is_faster(results: &Results) -> bool {
-    results.rows > 32 && results.epilogue != Epilogue::Gate
+    results.rows > 64 && results.epilogue != Epilogue::Gate
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod blas;
+mod body;
 mod buffers;
 mod cache;
 mod head;
@@ -152,8 +153,8 @@ mod tests {
         let (norm, order) = (Norm { weight: Vec::new(), epsilon: 0.0 }, [0]);
         let fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
         let preparations = [
-            Steps { norm: Some(&norm), order: Some(&order), storage: Storage::Wide },
-            Steps { norm: None, order: None, storage: fp8[0] },
+            Steps { norm: Some(&norm), order: Some(&order), storage: Storage::Wide, width: 8192 },
+            Steps { norm: None, order: None, storage: fp8[0], width: 28672 },
         ];
         compile_for_each_target(|target| {
             let mut specs = vec![head::spec(), reading::spec(Bf16)];

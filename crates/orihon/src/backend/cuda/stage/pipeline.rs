@@ -2,20 +2,19 @@
 
 use std::sync::Arc;
 
-use super::attention::{self, Attention};
 use super::blas::{self, Blas};
+use super::body::{self, Body};
 use super::buffers::{self, Buffers};
-use super::cache::{self, Cache, RopeAndStore, Shape};
+use super::cache::{Cache, Shape};
 use super::head::{self, Head, Picks};
 use super::kernel::{Kernels, Spec};
-use super::linear::{Linear, Multiplier, Product, Stacked};
+use super::linear::{Multiplier, Product, Stacked};
 use super::placement::Placement;
 use super::upload::{Upload, Uploaded};
 use super::weights::Weights;
-use super::{Setting, reading};
-use crate::backend::cuda::attention::Work;
+use super::{Setting, attention};
 use crate::device::cuda::{Address, Gpu, Stream};
-use crate::ops::{Attend, Buffer, Entry, Input, Op, Program, Step};
+use crate::ops::{Entry, Input, Program, Step};
 use crate::{Error, Result};
 
 const MAX_HEAD_SIZE: usize = 256;
@@ -24,16 +23,8 @@ pub struct Pipeline {
     pub buffers: Buffers,
     pub head: Option<Head>,
     embedding: Option<Stacked>,
-    body: Vec<Compiled>,
-    /// By cache group.
-    attention: Vec<Attention>,
+    body: Body,
     multiplier: Multiplier,
-}
-
-enum Compiled {
-    Linear(Linear),
-    RopeAndStore(RopeAndStore),
-    Attend(Attend),
 }
 
 /// All that a step's launches depend on. Steps with equal plans can replay one graph.
@@ -41,16 +32,13 @@ enum Compiled {
 pub struct Plan {
     /// Whether such plans recur often enough to be worth a graph.
     pub recurs: bool,
-    /// With padding.
-    rows: usize,
     inputs: usize,
-    /// Each group's slots and items.
-    groups: Vec<(usize, [Work; 2])>,
+    body: body::Plan,
     picks: Picks,
     lists_offset: usize,
 }
 
-/// Every kernel that a program with these cache groups launches.
+/// Every kernel that a step of a program with these cache groups launches.
 pub fn specs(
     program: &Program,
     placement: &Placement,
@@ -62,7 +50,7 @@ pub fn specs(
         paths.flat_map(|path| path.specs()).chain([shape.store_spec()])
     };
     let mut specs = Multiplier::specs(program, placement, setting);
-    specs.extend([reading::spec(placement.element), head::spec()]);
+    specs.push(head::spec());
     specs.extend(shapes.iter().flat_map(of_group));
     specs
 }
@@ -80,7 +68,8 @@ impl Pipeline {
         let scratch = works.map(|work| work.scratch_bytes + work.counter_bytes);
         blas::WORKSPACE_BYTES
             + Multiplier::bytes(program, placement, setting)
-            + Buffers::sizes(program).into_iter().chain(scratch).sum::<usize>()
+            + Buffers::sizes(program).iter().chain(&Body::sizes(program)).sum::<usize>()
+            + scratch.sum::<usize>()
             + program.head().map_or(0, Head::bytes)
     }
 
@@ -92,30 +81,16 @@ impl Pipeline {
         weights: &Weights,
         caches: &[Cache],
     ) -> Result<Self> {
-        let (mut embedding, mut body, mut head) = (None, Vec::new(), None);
-        for op in &program.ops {
-            let product = || Product::new(stream, kernels, op, weights);
-            match op {
-                Op::Embed(table) => embedding = Some(Stacked::new(weights, &[table.clone()])),
-                Op::Linear(op) => body.push(Compiled::Linear(Linear::new(stream, op, product()?)?)),
-                Op::RopeAndStore(op) => {
-                    let rope = &program.ropes[op.rope];
-                    body.push(Compiled::RopeAndStore(RopeAndStore::new(stream, op, rope)?));
-                }
-                Op::Attend(op) => body.push(Compiled::Attend(*op)),
-                Op::Head(op) => head = Some(Head::new(gpu, stream, kernels, op, product()?)?),
-            }
-        }
-        let attention = |cache: &Cache| {
-            Attention::new(gpu, stream, kernels, attention::route(&cache.shape, setting))
-        };
+        let head = program.head().zip(program.ops.last()).map(|(head, op)| {
+            Head::new(gpu, stream, kernels, head, Product::new(stream, kernels, op, weights)?)
+        });
+        let embedding = |table| Stacked::new(weights, std::slice::from_ref(table));
         let device = (gpu, kernels, Blas::new(gpu, blas.clone())?);
         Ok(Self {
             buffers: Buffers::new(gpu, program)?,
-            head,
-            embedding,
-            body,
-            attention: caches.iter().map(attention).collect::<Result<_>>()?,
+            head: head.transpose()?,
+            embedding: program.embedding().map(embedding),
+            body: Body::new((gpu, stream, kernels), setting, program, weights, caches)?,
             multiplier: Multiplier::new(device, program, &weights.placement, setting)?,
         })
     }
@@ -135,17 +110,10 @@ impl Pipeline {
             .flat_map(|entry| (0..entry.rows()).map(move |row| input(entry, row)));
         upload.clear();
         let inputs = upload.place(inputs.chain(std::iter::repeat(0)).take(rows));
-        let mut groups = Vec::new();
-        for (index, attention) in self.attention.iter().enumerate() {
-            let slots = upload.place(cache::slots(step, index).take(rows));
-            groups.push((slots, attention.plan(step, index, recurs.then_some(rows), upload)));
-        }
-        let picks = head::plan(step, upload);
-        Plan { recurs, rows, inputs, groups, picks, lists_offset: upload.lists_offset() }
+        let (body, picks) = (self.body.plan(step, rows, recurs, upload), head::plan(step, upload));
+        Plan { recurs, inputs, body, picks, lists_offset: upload.lists_offset() }
     }
 
-    /// Each op waits for its own weights only, so a step overlaps their return from the host.
-    ///
     /// # Safety
     /// When the stream gets here, `start` holds the upload of an admitted step with this plan,
     /// whose blocks are committed. The weights have been fetched.
@@ -156,34 +124,16 @@ impl Pipeline {
         weights: &mut Weights,
         caches: &mut [Cache],
     ) -> Result<()> {
-        let Self { buffers, multiplier, attention, .. } = self;
+        let Self { buffers, multiplier, body, .. } = self;
         let upload = Uploaded { start, lists_offset: plan.lists_offset };
         // SAFETY: the caller's promise; the buffers were sized for this program.
         unsafe {
             if let Some(table) = &self.embedding {
                 weights.wait_for(stream, table.end)?;
-                multiplier.embed(
-                    stream,
-                    buffers,
-                    table,
-                    (upload.records(plan.inputs), plan.rows),
-                )?;
+                let inputs = (upload.records(plan.inputs), plan.body.rows);
+                multiplier.embed(stream, buffers, table, inputs)?;
             }
-            self.body.iter().try_for_each(|op| match op {
-                Compiled::Linear(op) => {
-                    weights.wait_for(stream, op.product.weights.end)?;
-                    op.launch(stream, (multiplier, buffers), plan.rows)
-                }
-                Compiled::RopeAndStore(op) => {
-                    let (qkv, slots) =
-                        (buffers.of(Buffer::Qkv), upload.records(plan.groups[op.cache.group].0));
-                    caches[op.cache.group].rope_and_store(stream, op, qkv, slots, plan.rows)
-                }
-                Compiled::Attend(op) => {
-                    let (group, works) = (op.cache.group, plan.groups[op.cache.group].1);
-                    attention[group].launch(stream, op, &caches[group], buffers, upload, works)
-                }
-            })?;
+            body.launch(stream, (multiplier, buffers), (upload, &plan.body), (weights, caches))?;
             weights.wait_for_all(stream)?;
             self.head
                 .iter()

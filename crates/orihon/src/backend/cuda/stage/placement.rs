@@ -29,10 +29,14 @@ impl Storage {
     fn of(tensor: &Tensor, target: Target) -> Self {
         let fp8_fits =
             target.on_hopper && tensor.columns.is_multiple_of(16) && tensor.rows.is_multiple_of(8);
-        match (tensor.element, tensor.fp8_columns().filter(|_| fp8_fits)) {
+        match (tensor.element, tensor.fp8_tile().filter(|_| fp8_fits)) {
             (Element::Quant(quant), _) => Self::Packed(Packing(quant)),
-            (_, Some(columns)) if columns >= tensor.columns => Self::Fp8 { panel_scales: false },
-            (_, Some(PANEL_BYTES)) => Self::Fp8 { panel_scales: true },
+            (_, Some([_, columns])) if columns >= tensor.columns => {
+                Self::Fp8 { panel_scales: false }
+            }
+            (_, Some([rows, PANEL_BYTES])) if rows.is_multiple_of(8) => {
+                Self::Fp8 { panel_scales: true }
+            }
             _ => Self::Wide,
         }
     }
@@ -46,11 +50,11 @@ impl Storage {
         }
     }
 
-    /// In one row.
+    /// For each eight rows.
     pub fn scales(self, columns: usize) -> usize {
         match self {
-            Self::Fp8 { panel_scales: true } => columns.div_ceil(PANEL_BYTES),
-            Self::Fp8 { panel_scales: false } => 1,
+            Self::Fp8 { panel_scales: true } => columns.div_ceil(PANEL_BYTES).next_multiple_of(4),
+            Self::Fp8 { panel_scales: false } => 8,
             _ => 0,
         }
     }
@@ -69,7 +73,7 @@ impl Stack {
         };
         let rows: usize = self.tensors[..tensor].iter().map(|tensor| tensor.rows).sum();
         let codes = bytes(&self.tensors[..tensor]) + storage.bytes(row, width);
-        let scales = bytes(&self.tensors) + (rows + row) * storage.scales(width) * size_of::<f32>();
+        let scales = bytes(&self.tensors) + (rows + row) / 8 * storage.scales(width) * 4;
         [self.offset + codes, self.offset + scales]
     }
 
@@ -133,7 +137,7 @@ impl Placement {
     pub fn converted(&self) -> Option<&Tensor> {
         let wide = self.stacks.iter().filter(|stack| stack.storage == Storage::Wide);
         let differs =
-            |tensor: &&Tensor| tensor.element != self.element || tensor.fp8_columns().is_some();
+            |tensor: &&Tensor| tensor.element != self.element || tensor.fp8_tile().is_some();
         wide.flat_map(|stack| &stack.tensors).map(|tensor| &**tensor).find(differs)
     }
 

@@ -11,8 +11,6 @@ use crate::device::cuda::{Address, DeviceBuffer, Stream};
 use crate::ops::attention::DataType;
 use crate::ops::{self, Element};
 
-const THREADS: usize = 512;
-
 pub struct Norm {
     pub weight: DeviceBuffer,
     pub epsilon: f32,
@@ -24,12 +22,14 @@ pub struct Steps<'a> {
     pub norm: Option<&'a ops::Norm>,
     pub order: Option<&'a [u32]>,
     pub storage: Storage,
+    pub width: usize,
 }
 
 pub struct Preparation {
     kernel: Arc<Kernel>,
     norm: Option<Norm>,
     order: Option<DeviceBuffer>,
+    in_fp8: bool,
 }
 
 #[repr(C)]
@@ -51,11 +51,17 @@ impl Norm {
 }
 
 impl Steps<'_> {
+    fn in_fp8(&self) -> bool {
+        matches!(self.storage, Storage::Fp8 { .. })
+    }
+
     /// `None` if there is nothing to do.
     pub fn spec(&self, element: Element) -> Option<Spec> {
-        let (format, in_fp8) = (data_type(element), matches!(self.storage, Storage::Fp8 { .. }));
+        let (format, in_fp8) = (data_type(element), self.in_fp8());
+        let threads = if self.width <= 4096 { 256 } else { 512 };
         (self.norm.is_some() || self.order.is_some() || in_fp8).then(|| {
-            Spec::new(&[include_str!("prepare.cu")], "prepare", THREADS)
+            Spec::new(&[include_str!("prepare.cu")], "prepare", threads)
+                .define("RUNS", self.width.div_ceil(8 * threads))
                 .format("FORMAT", format)
                 .format("OPERAND", if in_fp8 { DataType::Fp8 } else { format })
                 .define("NORMS", self.norm.is_some())
@@ -77,7 +83,13 @@ impl Preparation {
             kernel: kernels.get(&spec),
             norm: steps.norm.map(|norm| Norm::new(stream, norm)).transpose()?,
             order: steps.order.map(|order| stream.buffer_of(order)).transpose()?,
+            in_fp8: steps.in_fp8(),
         }))
+    }
+
+    /// Its norm, if that is all that it does.
+    pub fn plain_norm(&self) -> Option<&Norm> {
+        self.norm.as_ref().filter(|_| self.order.is_none() && !self.in_fp8)
     }
 
     /// Prepares `count` rows of `input`, in `buffers.prepared`.

@@ -7,7 +7,7 @@ use std::thread;
 use super::data_type;
 use super::kernel::{Kernels, Spec};
 use super::placement::{Placement, Stack};
-use super::product::{BAND_ROWS, Storage};
+use super::product::{BAND_ROWS, PANEL_BYTES, Storage};
 use crate::device::cuda::{Address, Gpu, PinnedBuffer, Stream};
 use crate::ops::{Element, Source, Tensor};
 use crate::{Error, Result};
@@ -56,7 +56,8 @@ pub unsafe fn read(
             {
                 let (pairs, count) = (places(0)[0], tensor.rows * tensor.columns / 2);
                 let arguments = RandomArguments { pairs, count: count as u64, seed, deviation };
-                let (kernel, grid) = (kernels.get(&spec(element)), [count.div_ceil(THREADS), 1]);
+                let (kernel, grid) =
+                    (&kernels.load(&[spec(element)])?[0], [count.div_ceil(THREADS), 1]);
                 // SAFETY: the placement has room for the tensor there.
                 unsafe { kernel.launch(stream, grid, &arguments) }?;
                 continue;
@@ -133,15 +134,15 @@ impl Reader {
                 read_stored()?;
                 packing.pack(&self.stored, tensor.columns, bytes);
             }
-            Storage::Fp8 { .. } => {
-                let count = storage.scales(tensor.columns);
+            Storage::Fp8 { panel_scales } => {
+                let count = if panel_scales { tensor.columns.div_ceil(PANEL_BYTES) } else { 1 };
                 self.wide.resize(rows.len() * count, 0.0);
                 tensor.read_fp8_rows(rows.clone(), bytes, &mut self.wide)?;
-                // The kernel wants the scales of eight rows side by side.
                 self.stored.clear();
                 for eight in self.wide.chunks_exact(8 * count) {
-                    let scales = (0..8 * count).map(|at| eight[at % 8 * count + at / 8]);
-                    self.stored.extend(scales.flat_map(f32::to_le_bytes));
+                    let own = if panel_scales { &eight[..count] } else { eight };
+                    let padded = own.iter().chain(&[0.0; 3]).take(storage.scales(tensor.columns));
+                    self.stored.extend(padded.flat_map(|scale| scale.to_le_bytes()));
                 }
                 return Ok(&self.stored);
             }

@@ -2,24 +2,13 @@
 //
 // blockIdx.x is the row, and a warp has one query head, or one key head with its value. A lane has
 // two neighbouring pairs in each round. Queries are written back in place, in QUERY.
-// A block of the cache holds, for each layer and head, BLOCK_TOKENS keys and then as many values.
-
-struct Slot {
-  int position;
-  int block;  // negative for a row that only pads the step
-};
 
 struct Arguments {
+  Rotation rotation;
   u32* qkv;
-  const Slot* slots;
-  const float* frequencies;
   const float* norms[2];  // of queries and of keys; each may be null
-  char* layer;            // this layer's place in block 0
   u32* largest;           // if not null, only gets the bits of the largest key and value
-  u64 block_stride;
   float epsilons[2], inverse_scales[2];
-  float magnitude;
-  int query_heads, kv_heads;
 };
 
 constexpr int HALF = HEAD_SIZE / 2, ROUNDS = (HALF + 63) / 64;
@@ -52,13 +41,15 @@ DEVICE bool store_value(const Arguments& a, const u32* from, char* to, int lane)
 }
 
 KERNEL rope_and_store(Arguments a) {
+  const Rotation& rotation = a.rotation;
+  const int query_heads = rotation.query_heads, kv_heads = rotation.kv_heads;
   int head = blockIdx.y * (THREADS / 32) + threadIdx.x / 32, lane = threadIdx.x % 32;
-  Slot slot = a.slots[blockIdx.x];
+  Slot slot = rotation.slots[blockIdx.x];
   let_next_start();
   await_earlier();
-  if (head >= a.query_heads + a.kv_heads || slot.block < 0) return;
-  bool is_query = head < a.query_heads;
-  u32* from = a.qkv + (u64(blockIdx.x) * (a.query_heads + 2 * a.kv_heads) + head) * HALF;
+  if (head >= query_heads + kv_heads || slot.block < 0) return;
+  bool is_query = head < query_heads;
+  u32* from = a.qkv + (u64(blockIdx.x) * (query_heads + 2 * kv_heads) + head) * HALF;
 
   float2 low[ROUNDS] = {}, high[ROUNDS] = {};
   float squares = 0;
@@ -76,12 +67,12 @@ KERNEL rope_and_store(Arguments a) {
 
   constexpr int ROW_BYTES = HEAD_SIZE * sizeof(CACHE::Stored);
   char* to = (char*)from;
-  float magnitude = a.magnitude;
+  float magnitude = rotation.magnitude;
   if (!is_query) {
-    to = a.layer + slot.block * a.block_stride +
-         (2 * (head - a.query_heads) * BLOCK_TOKENS + slot.position % BLOCK_TOKENS) * ROW_BYTES;
+    to = rotation.place(slot, head - query_heads, false, ROW_BYTES);
     magnitude *= a.inverse_scales[0];
-    if (!store_value(a, from + a.kv_heads * HALF, to + BLOCK_TOKENS * ROW_BYTES, lane))
+    char* value = rotation.place(slot, head - query_heads, true, ROW_BYTES);
+    if (!store_value(a, from + kv_heads * HALF, value, lane))
       magnitude = __int_as_float(0x7fffffff);  // NaN
   }
 
@@ -91,19 +82,15 @@ KERNEL rope_and_store(Arguments a) {
     } else if (is_query) write_pair<QUERY>(to, column, pair.x, pair.y);
     else write_pair<CACHE>(to, column, pair.x, pair.y);
   };
-  auto turn = [&](float& x, float& y, int pair) {
+  auto rotate = [&](float& x, float& y, int pair) {
     if (norm) x *= scale * norm[pair], y *= scale * norm[pair + HALF];
-    float sine, cosine;
-    sincosf(slot.position * a.frequencies[pair], &sine, &cosine);
-    float turned = x * cosine - y * sine;
-    y = magnitude * (y * cosine + x * sine);
-    x = magnitude * turned;
+    turn(x, y, slot.position, rotation.frequencies[pair], magnitude);
   };
 #pragma unroll
   for (int r = 0; r < ROUNDS; r++) {
     int i = 32 * r + lane;
     if (2 * i >= HALF) break;
-    turn(low[r].x, high[r].x, 2 * i), turn(low[r].y, high[r].y, 2 * i + 1);
+    rotate(low[r].x, high[r].x, 2 * i), rotate(low[r].y, high[r].y, 2 * i + 1);
     store(2 * i, low[r]), store(2 * i + HALF, high[r]);
   }
 }

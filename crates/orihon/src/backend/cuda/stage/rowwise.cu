@@ -59,7 +59,6 @@ KERNEL silu_gate(EpilogueArguments a) {
     gate.add(Eight::load(a.bias + column));
     up.add(Eight::load(a.bias + a.width + column));
   }
-  for (int j = 0; j < 8; j++)
-    up.at[j] *= __fdividef(gate.at[j], 1 + fast_exp2(-LOG2_E * gate.at[j]));
+  for (int j = 0; j < 8; j++) up.at[j] *= silu(gate.at[j]);
   up.store<FORMAT>((u16*)a.output + u64(blockIdx.x) * a.width + column);
 }

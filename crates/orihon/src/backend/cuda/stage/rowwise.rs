@@ -98,6 +98,7 @@ impl Rowwise {
             Epilogue::Gate => (buffers.gates.address(), self.element, Some(&self.silu_gate)),
             Epilogue::Add => (output, Element::F32, biasing(&self.add_bias_to_hidden)),
             Epilogue::Logits => (output, Element::F32, None),
+            Epilogue::Rotate | Epilogue::AddAndWeigh => unreachable!("only our kernels fuse"),
         };
         let shape = Shape {
             rows,

@@ -32,7 +32,7 @@ struct Arguments {
   const u32* lists;
   const u32* tokens;
   const float* logits;
-  u32* weights;    // a row for each pick, as long as one of logits
+  float* changed;  // a row for each pick, as long as one of logits
   u32* undecided;  // the same
   Picked* results;
   u32* sampled;
@@ -42,6 +42,17 @@ struct Arguments {
 constexpr u32 FULL_WEIGHT = 1u << 31;
 // A thread keeps this many loads in flight.
 constexpr int BATCH = 8;
+
+// Taking a token's weight again costs less than reading it back.
+struct Weights {
+  const float* logits;
+  float highest, scale;
+
+  DEVICE u32 of(float logit, u32 lightest = 0) const {
+    const u32 weight = fast_exp2((logit - highest) * scale) * float(FULL_WEIGHT);
+    return weight >= lightest ? weight : 0;
+  }
+};
 
 // Calls visit(token, value) for `count` values that are THREADS apart, starting at this thread's.
 template <class T, class Visit> DEVICE void for_own(const T* values, int count, Visit visit) {
@@ -77,20 +88,22 @@ DEVICE u64 own_best_below(const float* logits, int length, u64 limit) {
 // The highest weight, from `floor` up, at which the measure of all weights that reach it is at
 // least `needed`. Each round of the bisection rereads only the weights that are still undecided.
 template <class Measure>
-DEVICE u32 threshold(const u32* weights, u32* undecided, int length, u32 floor, u64 needed,
+DEVICE u32 threshold(Weights weights, u32* undecided, int length, u32 floor, u64 needed,
                      Measure measure) {
   u32 low = floor, high = FULL_WEIGHT + 1;
   u64 above = 0;
-  for (int count = own_count(length); high - low > 1; weights = undecided) {
+  for (int count = own_count(length), round = 0; high - low > 1; round++) {
     // Weights spread over many orders of magnitude, so the first cuts are geometric.
     u32 middle = high / 8 > low ? u32(sqrtf(float(low) * float(high))) : low + (high - low) / 2;
     u64 reached = 0;
     int kept = 0;
-    for_own(weights, count, [&](int, u32 weight) {
+    auto sort = [&](int, u32 weight) {
       if (weight < low || weight >= high) return;
       undecided[kept++ * THREADS + threadIdx.x] = weight;
       if (weight >= middle) reached += measure(weight);
-    });
+    };
+    if (round > 0) for_own(undecided, count, sort);
+    else for_own(weights.logits, count, [&](int, float logit) { sort(0, weights.of(logit)); });
     count = kept;
     reached = above + across_block(reached, Sum());
     if (reached >= needed) low = middle;
@@ -99,16 +112,16 @@ DEVICE u32 threshold(const u32* weights, u32* undecided, int length, u32 floor, 
   return low;
 }
 
-DEVICE u64 sum_from(const u32* weights, int length, u32 lightest) {
+DEVICE u64 sum_from(Weights weights, int length, u32 lightest) {
   u64 sum = 0;
-  for_own(weights, own_count(length),
-          [&](int, u32 weight) { sum += weight >= lightest ? weight : 0; });
+  for_own(weights.logits, own_count(length),
+          [&](int, float logit) { sum += weights.of(logit, lightest); });
   return across_block(sum, Sum());
 }
 
 // The token at which the running weight passes its share `uniform` of the total. Each round gives
 // every warp a part of the range, and goes on in the part that holds the target.
-DEVICE u32 locate(const u32* weights, int length, u32 lightest, u32 uniform) {
+DEVICE u32 locate(Weights weights, int length, u32 lightest, u32 uniform) {
   __shared__ u64 of_part[THREADS / 32];
   int start = 0, end = length;
   for (u64 target = ~0ull; end - start > 1;) {
@@ -117,7 +130,7 @@ DEVICE u32 locate(const u32* weights, int length, u32 lightest, u32 uniform) {
     u64 sum = 0;
 #pragma unroll BATCH
     for (int token = first + threadIdx.x % 32; token < min(first + size, end); token += 32)
-      sum += weights[token] >= lightest ? weights[token] : 0;
+      sum += weights.of(weights.logits[token], lightest);
     sum = across_lanes(sum, Sum());
     __syncthreads();
     of_part[threadIdx.x / 32] = sum;
@@ -141,11 +154,10 @@ DEVICE float adjusted(float logit, const Pick& pick, Adjustment by) {
 
 // `best` is the rank of the likeliest token before any adjustment.
 DEVICE u32 draw(const Arguments& a, const Pick& pick, const float* logits, u64 best) {
-  u32* weights = a.weights + u64(blockIdx.x) * a.stride;
   u32* undecided = a.undecided + u64(blockIdx.x) * a.stride;
   const int length = a.vocabulary;
   if (pick.adjustment_count > 0 || pick.sampled_row >= 0) {
-    float* changed = (float*)undecided;
+    float* changed = a.changed + u64(blockIdx.x) * a.stride;
     u32 sampled = pick.sampled_row >= 0 ? a.tokens[pick.sampled_row] : ~0u;
     for_own(logits, own_count(length), [&](int token, float logit) {
       changed[token] = token == sampled ? adjusted(logit, pick, {sampled, 0, 1, 1}) : logit;
@@ -162,11 +174,7 @@ DEVICE u32 draw(const Arguments& a, const Pick& pick, const float* logits, u64 b
   }
   if (pick.temperature == 0) return token_of(best);
 
-  float highest = logits[token_of(best)], scale = fminf(LOG2_E / pick.temperature, 3e38f);
-  for_own(logits, own_count(length), [&](int token, float logit) {
-    weights[token] = u32(fast_exp2((logit - highest) * scale) * float(FULL_WEIGHT));
-  });
-  __syncthreads();
+  const Weights weights{logits, logits[token_of(best)], fminf(LOG2_E / pick.temperature, 3e38f)};
   u32 lightest = 1;
   if (pick.top_k > 0 && pick.top_k < length)
     lightest = threshold(weights, undecided, length, lightest, pick.top_k, [](u32) { return 1; });

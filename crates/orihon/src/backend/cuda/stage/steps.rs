@@ -1,6 +1,7 @@
 //! A program on a GPU, awake or asleep.
 
 use std::sync::Arc;
+use std::thread;
 
 use super::buffers::{STEP_ENTRIES, STEP_ROWS};
 use super::cache::{BLOCK_TOKENS, Cache, Shape};
@@ -89,10 +90,7 @@ impl CudaStage {
             blocks,
             context: options.context.min(blocks * BLOCK_TOKENS),
         };
-        cuda.kernels.load(&pipeline::specs(program, &placement, &shapes, setting))?;
-        let cache = |(shape, layout): (&Shape, &_)| {
-            Cache::new(client, &cuda.kernels, *shape, *layout, blocks)
-        };
+        let cache = |(shape, layout): (&Shape, &_)| Cache::new(client, *shape, *layout, blocks);
         let reserve = || client.reserve(needs.weight_bytes, page_bytes);
         Ok(Self {
             stream: Stream::new(&cuda.gpu)?,
@@ -165,6 +163,16 @@ impl Stage for CudaStage {
         let (_entered, gpu, stream, kernels) =
             (self.gpu.enter()?, &self.gpu, &self.stream, &self.kernels);
         let (weights, _) = self.claimed.as_mut().ok_or_else(Error::asleep)?;
+        // The first step starts the copy, so that its own upload does not queue behind it.
+        let fetches = !hurried || !weights.keep_copy();
+        let shapes = Vec::from_iter(self.caches.iter().map(|cache| cache.shape));
+        let specs = pipeline::specs(&self.program, &self.placement, &shapes, self.setting);
+        thread::scope(|scope| {
+            let compiler = scope.spawn(|| gpu.bind().and_then(|()| kernels.load(&specs)));
+            let fetched = if fetches { weights.fetch(gpu, kernels) } else { Ok(()) };
+            let panicked = |_| Error::device("the thread that loads kernels panicked");
+            compiler.join().map_err(panicked)?.and(fetched)
+        })?;
         let pipeline = Pipeline::new(
             (gpu, stream),
             (kernels, &self.blas),
@@ -179,9 +187,7 @@ impl Stage for CudaStage {
             unsafe { parked.restore(gpu, stream) }.and(stream.synchronise())?;
         }
         self.spare = self.parked.take();
-        // The first step starts the copy, so that its own upload does not queue behind it.
-        if !hurried || !weights.keep_copy() {
-            weights.fetch(gpu, kernels)?;
+        if fetches {
             weights.wait_for_all(stream).and(stream.synchronise())?;
             weights.settle();
         }

@@ -8,16 +8,19 @@ pub use packed::Packed;
 pub use packing::{BAND_ROWS, Packing};
 pub use tiled::{PANEL_BYTES, Tiled};
 
+use super::cache::{ROTATION, Rotation};
 use crate::device::cuda::Address;
 
-const EPILOGUE: &str = include_str!("epilogue.cuh");
+/// The kernels for up to this many rows can do a norm or RoPE as well.
+pub const FUSED_ROWS: usize = 32;
+const EPILOGUES: [&str; 3] = [ROTATION, include_str!("epilogue.cuh"), include_str!("fusion.cuh")];
 
 /// The form in which weights lie on the GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Storage {
     /// Row-major, in the format of the activations.
     Wide,
-    /// Row-major, with a scale for each row or for each panel of one.
+    /// Row-major, with a scale for each row, or for each panel of eight rows.
     Fp8 {
         panel_scales: bool,
     },
@@ -51,9 +54,11 @@ pub enum Epilogue {
     Gate,
     Add,
     Logits,
+    Rotate,
+    AddAndWeigh,
 }
 
-/// As in `epilogue.cuh`.
+/// As `Results` in `epilogue.cuh`, and then `Fusion` in `fusion.cuh`.
 #[derive(Debug, Clone, Copy)]
 #[repr(C)]
 pub struct Results {
@@ -63,27 +68,70 @@ pub struct Results {
     pub rows: u32,
     pub width: u32,
     pub epilogue: Epilogue,
+    span: u32,
+    pub norm: SplitNorm,
+    rotation: Rotation,
+    first_row: u32,
+}
+
+/// As in `fusion.cuh`.
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C)]
+pub struct SplitNorm {
+    pub weight: Address,
+    pub weighed: Address,
+    pub squares: Address,
+    pub quads: u32,
+    pub width: u32,
+    pub epsilon: f32,
 }
 
 impl Epilogue {
     /// Of one result.
     pub fn bytes(self) -> usize {
-        if matches!(self, Self::Store | Self::Gate) { 2 } else { 4 }
+        if matches!(self, Self::Store | Self::Gate | Self::Rotate) { 2 } else { 4 }
     }
 
-    /// The rows of weights that make one column of results.
+    /// The rows of weights that are finished together.
     pub fn factors(self) -> usize {
-        if self == Self::Gate { 2 } else { 1 }
+        if matches!(self, Self::Gate | Self::Rotate) { 2 } else { 1 }
     }
 }
 
 impl Results {
-    /// The share of one of several stacked matrices, which starts at this column.
-    pub fn of_part(self, column: usize, matrix: &Matrix) -> Self {
+    /// Dense, and without a bias.
+    pub fn new(output: Address, [rows, width]: [usize; 2], epilogue: Epilogue) -> Self {
         Self {
-            output: self.output + (column * self.epilogue.bytes()) as u64,
-            bias: if self.bias == 0 { 0 } else { self.bias + 4 * column as u64 },
+            output,
+            bias: 0,
+            stride: (width * epilogue.bytes()) as u64,
+            rows: rows as u32,
+            width: width as u32,
+            epilogue,
+            span: width as u32,
+            norm: SplitNorm::default(),
+            rotation: Rotation::default(),
+            first_row: 0,
+        }
+    }
+
+    /// Stores keys and values in the cache, and rotates them and the queries on the way.
+    pub fn rotated(self, rotation: Rotation) -> Self {
+        let (width, span) = (self.width / 2, rotation.head_size / 2);
+        Self { epilogue: Epilogue::Rotate, width, span, rotation, ..self }
+    }
+
+    pub fn ends_a_norm(&self) -> bool {
+        self.norm.squares != 0 && self.epilogue != Epilogue::AddAndWeigh
+    }
+
+    /// The share of one of several stacked matrices, which starts at this row of weights.
+    pub fn of_part(self, first_row: usize, matrix: &Matrix) -> Self {
+        Self {
+            output: self.output + (first_row * self.epilogue.bytes()) as u64,
+            bias: if self.bias == 0 { 0 } else { self.bias + 4 * first_row as u64 },
             width: (matrix.height / self.epilogue.factors()) as u32,
+            first_row: first_row as u32,
             ..self
         }
     }

@@ -10,6 +10,7 @@ struct Arguments {
   const Chunk* weights;
   const u16* inputs;
   Results results;
+  Fusion fusion;
   int depth, chunks;  // of a row
 };
 
@@ -45,15 +46,19 @@ struct Inputs {
   }
 };
 
-KERNEL multiply_packed(const __grid_constant__ Arguments a) {
+extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
+    multiply_packed(const __grid_constant__ Arguments a) {
   // Inputs are read this many runs of 32 columns ahead.
   constexpr int AHEAD = ROW_TILES <= 2 ? 4 : 8 / ROW_TILES;
   extern __shared__ __align__(16) char memory[];
   OfWarp* warps = (OfWarp*)memory;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const bool gates = a.results.epilogue == GATE;
-  const int bands = (a.results.width + 15) / 16, first_band = gates ? blockIdx.x : 2 * blockIdx.x;
-  const int second_band = gates ? bands + first_band : min(first_band + 1, bands - 1);
+  const Results& results = a.results;
+  const int pairs = has_partners(results.epilogue) ? 8 : 16, first_column = 2 * pairs * blockIdx.x;
+  // A gate's halves are padded to whole bands.
+  const int first_band = results.weight_row(first_column, false) / 16;
+  const int second_band = pairs == 8 ? first_band + (results.span + 15) / 16
+                                     : min(first_band + 1, (results.width - 1) / 16);
 
   const u64 policy = eviction_policy(gridDim.y == 1);
   auto refill = [&](int stage, int chunk) {
@@ -74,6 +79,17 @@ KERNEL multiply_packed(const __grid_constant__ Arguments a) {
   Inputs inputs[AHEAD];
 #pragma unroll
   for (int i = 0; i < AHEAD; i++) inputs[i].load(a, column(warp, i));
+  // In the end, the threads take the block's pairs of results by turns.
+  constexpr int TURNS = (16 * ROWS + THREADS - 1) / THREADS;
+  auto row_in = [&](int turn) { return int(turn * THREADS + threadIdx.x) >> (pairs == 8 ? 3 : 4); };
+  const int own = (threadIdx.x & pairs - 1) * 2;
+  Fetched fetched[TURNS];
+  float factor = 1;
+  if constexpr (FUSES) {
+    factor = a.fusion.factor(results, threadIdx.x / 4);
+    for (int i = 0; i < TURNS; i++)
+      fetched[i] = a.fusion.fetch(results, row_in(i), first_column + own);
+  }
   float sums[2][ROW_TILES][4] = {};
   for (int chunk = warp, stage = 0; chunk < a.chunks; chunk += WARPS) {
     await_loads<STAGES - 1>();
@@ -85,14 +101,14 @@ KERNEL multiply_packed(const __grid_constant__ Arguments a) {
     stage = (stage + 1) % STAGES;
 #pragma unroll
     for (int quarter = 0; quarter < 4; quarter++) {
-      const Inputs own = inputs[quarter % AHEAD];
+      const Inputs now = inputs[quarter % AHEAD];
       inputs[quarter % AHEAD].load(a, column(chunk, quarter + AHEAD));
 #pragma unroll
       for (int band = 0; band < 2; band++) {
         const uint4 upper = shares[band][0].eight(quarter), lower = shares[band][1].eight(quarter);
 #pragma unroll
         for (int n = 0; n < ROW_TILES; n++) {
-          const uint4 x = own.of_tile[n];
+          const uint4 x = now.of_tile[n];
           Bf16::mma(sums[band][n], {upper.x, lower.x, upper.y, lower.y}, x.x, x.y);
           Bf16::mma(sums[band][n], {upper.z, lower.z, upper.w, lower.w}, x.z, x.w);
         }
@@ -106,20 +122,34 @@ KERNEL multiply_packed(const __grid_constant__ Arguments a) {
     warps[warp].sums[8 * n + lane % 4 * 2 + j % 2][16 * band + j / 2 * 8 + lane / 4] =
         sums[band][n][j];
   }
+  __shared__ float factors[THREADS / 4];
+  factors[threadIdx.x / 4] = factor;
   __syncthreads();
-  a.results.specialise([&](auto known) {
-    constexpr int PAIRS = known.kind == GATE ? 8 : 16;
-    for (int i = threadIdx.x; i < ROWS * PAIRS; i += THREADS) {
-      const int row = i / PAIRS, own = i % PAIRS * 2, column = 16 * first_band + own;
-      auto total = [&](int at) {
-        float2 total = {};
 #pragma unroll
-        for (int w = 0; w < WARPS; w++)
-          total.x += warps[w].sums[row][at], total.y += warps[w].sums[row][at + 1];
-        return total;
-      };
-      const float2 value = a.results.value<known.kind>(column, total(own), total((own + 16) % 32));
-      a.results.put<known.kind>(blockIdx.y * ROWS + row, column, value);
+  for (int i = 0; i < TURNS && row_in(i) < ROWS; i++) {
+    auto total = [&](int at) {
+      float2 total = {};
+#pragma unroll
+      for (int w = 0; w < WARPS; w++)
+        total.x += warps[w].sums[row_in(i)][at], total.y += warps[w].sums[row_in(i)][at + 1];
+      const float by = FUSES ? factors[row_in(i)] : 1;
+      return float2{__fmul_rn(total.x, by), __fmul_rn(total.y, by)};
+    };
+    const int row = blockIdx.y * ROWS + row_in(i), column = first_column + own;
+    float2 pair = total(own), partner = pairs == 8 ? total(own + 16) : pair;
+    if (results.bias) {
+      pair = results.biased(pair, column, false);
+      partner = results.biased(partner, column, pairs == 8);
     }
-  });
+    if (FUSES && results.epilogue == ROTATE) {
+      a.fusion.rotate(results, row, column, pair, partner, fetched[i]);
+    } else if (FUSES && results.epilogue == ADD_AND_WEIGH) {
+      const float squares = a.fusion.add_and_weigh(results, row, column, pair, fetched[i]);
+      a.fusion.note_squares<16>(results, row, first_column, squares);
+    } else {
+      results.specialise([&](auto known) {
+        results.line<known.kind>(row, column).put(0, results.value<known.kind>(pair, partner));
+      });
+    }
+  }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BAND_ROWS, EPILOGUE, Matrix, Packing, Results};
+use super::{BAND_ROWS, EPILOGUES, FUSED_ROWS, Matrix, Packing, Results};
 use crate::Result;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::kernel::{Kernel, Kernels, Spec};
@@ -47,10 +47,11 @@ impl Packed {
         let stage_bytes = 2 * packing.chunk_bytes();
         let stages = (target.shared_bytes / 2 / WARPS / stage_bytes).clamp(2, 4);
         let [a, b, c, d] = BLOCK_ROWS.map(|rows| {
-            let sources = [EPILOGUE, PACKING, include_str!("packed.cu")];
+            let sources = [&EPILOGUES[..], &[PACKING, include_str!("packed.cu")]].concat();
             Spec::new(&sources, "multiply_packed", 32 * WARPS)
                 .define("FORMAT", "Bf16")
                 .define("ROW_TILES", rows / 8)
+                .define("FUSES", rows <= FUSED_ROWS)
                 .define("STAGES", stages)
                 .shared(WARPS * (stages * stage_bytes).max(rows * 36 * size_of::<f32>()))
                 .early()

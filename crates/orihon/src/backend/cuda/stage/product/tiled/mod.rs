@@ -1,8 +1,8 @@
-//! Sizes and launches `tiled.cu`.
+//! Sizes and launches `multiply.cu`.
 
 use std::sync::Arc;
 
-use super::{EPILOGUE, Epilogue, Inputs, Matrix, Results, Storage};
+use super::{EPILOGUES, FUSED_ROWS, Inputs, Matrix, Results, Storage};
 use crate::Result;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::hopper::{SHARED_BYTES, TILES, WGMMA};
@@ -14,17 +14,18 @@ pub const PANEL_BYTES: usize = 128;
 /// Two blocks of this size share a multiprocessor, so a product can start beside the one before.
 const HALF_SHARED_BYTES: usize = 110 << 10;
 const STAGE_BYTES: usize = 24 << 10;
+const SOURCES: [&str; 3] =
+    [include_str!("copies.cuh"), include_str!("sums.cuh"), include_str!("multiply.cu")];
 
-const TILE_SIZES: [Tile; 10] = [
-    Tile::new(8, 32, 1),
+const TILE_SIZES: [Tile; 9] = [
     Tile::new(32, 32, 1),
     Tile::new(32, 64, 1),
-    Tile::new(64, 32, 1),
     Tile::new(64, 64, 1),
     Tile::new(64, 128, 1),
     Tile::new(128, 64, 1),
     Tile::new(128, 128, 1),
     Tile::new(128, 128, 2),
+    Tile::new(128, 192, 2),
     Tile::new(128, 256, 2),
 ];
 
@@ -44,6 +45,7 @@ struct Arguments {
     input_scales: Address,
     weight_scales: Address,
     panels: u32,
+    box_rows: u32,
     row_tiles: u32,
     column_tiles: u32,
 }
@@ -65,9 +67,9 @@ impl Tile {
         TILE_SIZES.into_iter().filter(move |tile| tile.columns <= widest)
     }
 
-    /// The lower ones have no rows of their own for all that a warpgroup writes.
-    fn most_rows(self) -> usize {
-        if self.rows < 64 { self.rows } else { usize::MAX }
+    /// Only the highest tiles come in several rows, and only the lowest can fuse.
+    fn takes(self, rows: usize) -> bool {
+        (rows <= self.rows || self.rows == 128) && (self.rows <= FUSED_ROWS) == (rows <= FUSED_ROWS)
     }
 
     fn consumers(self) -> usize {
@@ -80,11 +82,12 @@ impl Tile {
         let room = if self.consumers() == 1 { HALF_SHARED_BYTES } else { SHARED_BYTES };
         // The barriers are aligned as the tiles are.
         let stages = (room - 1024) / (depth * panel);
-        let sources = [TILES, WGMMA, EPILOGUE, include_str!("tiled.cu")];
+        let sources = [&EPILOGUES[..], &[TILES, WGMMA], &SOURCES].concat();
         Spec::new(&sources, "multiply_tiles", 128 * self.consumers() + 64)
             .format("FORMAT", format)
             .format("OPERAND", if storage == Storage::Wide { format } else { DataType::Fp8 })
             .define("PANEL_SCALES", storage == Storage::Fp8 { panel_scales: true })
+            .define("FUSES", self.rows <= FUSED_ROWS)
             .define("TILE_ROWS", self.rows)
             .define("TILE_COLUMNS", self.columns)
             .define("CLUSTER", self.cluster)
@@ -109,13 +112,14 @@ impl Tile {
     }
 
     /// About the cycles for each panel of the width: of the tensor cores, of a multiprocessor's
-    /// reads or of the L2 cache's, whichever are most.
+    /// reads or of the L2 cache's, whichever are most. The last also slow the others a little.
     fn cost(self, results: &Results, multiprocessors: usize) -> usize {
         let (rounds, blocks) = self.rounds_and_blocks(results, multiprocessors);
+        let rows = self.rows.min(results.rows as usize);
         let products = self.consumers() * (2 * self.columns).max(64 + self.columns);
-        let reads = (self.rows + self.columns) * PANEL_BYTES / 48;
-        let cache = blocks * (self.rows + self.columns / self.cluster) * PANEL_BYTES / 3600;
-        rounds * products.max(reads).max(cache)
+        let reads = (rows + self.columns) * PANEL_BYTES / 48;
+        let cache = blocks * (rows + self.columns / self.cluster) * PANEL_BYTES / 4250;
+        rounds * (products.max(reads).max(cache) + cache / 16)
     }
 }
 
@@ -134,7 +138,8 @@ impl Tiled {
     /// Unless the weights are `constant`, it waits for the kernel before it to read them.
     ///
     /// # Safety
-    /// The addresses lead to tensors of these sizes until the stream has run the product.
+    /// The addresses lead to tensors of these sizes until the stream has run the product. Inputs of
+    /// more than [`FUSED_ROWS`] can be read up to the next multiple of 256 rows.
     pub unsafe fn multiply(
         &self,
         stream: &Stream,
@@ -143,7 +148,7 @@ impl Tiled {
         results: Results,
     ) -> Result<()> {
         let cost = |(tile, _): &&(Tile, _)| tile.cost(&results, self.multiprocessors);
-        let fits = |(tile, _): &&(Tile, _)| results.rows as usize <= tile.most_rows();
+        let fits = |(tile, _): &&(Tile, _)| tile.takes(results.rows as usize);
         let best = self.kernels.iter().filter(fits).min_by_key(cost).expect("there are tiles");
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream, best, (matrix, constant), inputs, results) }
@@ -158,25 +163,31 @@ impl Tiled {
         results: Results,
     ) -> Result<()> {
         let row_bytes = matrix.width * if matrix.storage == Storage::Wide { 2 } else { 1 };
-        let map = |start, [rows, parts]: [usize; 2], extent| {
-            let lengths = [(rows, 1), (parts, rows), (1, parts * rows)];
+        let map = |start, [rows, parts, heads]: [usize; 3], extent| {
+            let lengths = [(rows, 1), (parts, rows), (heads, parts * rows)];
             let axes = lengths.map(|(length, rows)| Axis { length, stride: rows * row_bytes });
             TensorMap::new(start, row_bytes / 2, axes, extent)
         };
-        let weights = match results.epilogue {
-            Epilogue::Gate => {
-                map(matrix.start, [matrix.height / 2, 2], [tile.columns / 2, 2 / tile.cluster])
+        let span = results.span as usize;
+        let weights = match results.epilogue.factors() {
+            1 => map(matrix.start, [matrix.height, 1, 1], [tile.columns / tile.cluster, 1]),
+            _ => {
+                let extent = [tile.columns / 2, 2 / tile.cluster];
+                map(matrix.start, [span, 2, matrix.height / 2 / span], extent)
             }
-            _ => map(matrix.start, [matrix.height, 1], [tile.columns / tile.cluster, 1]),
         };
-        let [row_tiles, column_tiles] = tile.counts(&results).map(|count| count as u32);
+        // The whole card fills only five rows beyond a tensor with zeros in a nanosecond, which
+        // would hold up the weights. So no box of inputs leaves its map.
+        let (counts, box_rows) = (tile.counts(&results), tile.rows.min(results.rows as usize));
+        let [row_tiles, column_tiles] = counts.map(|count| count as u32);
         let arguments = Arguments {
-            inputs: map(inputs.start, [results.rows as usize, 1], [tile.rows, 1])?,
+            inputs: map(inputs.start, [counts[0] * tile.cluster * tile.rows, 1, 1], [box_rows, 1])?,
             weights: weights?,
             results,
             input_scales: inputs.scales,
             weight_scales: matrix.scales,
             panels: row_bytes.div_ceil(PANEL_BYTES) as u32,
+            box_rows: box_rows as u32,
             row_tiles,
             column_tiles,
         };
@@ -191,6 +202,7 @@ mod tests {
     use super::*;
     use crate::backend::cuda::probe::Installation;
     use crate::backend::cuda::stage::open_in;
+    use crate::backend::cuda::stage::product::Epilogue;
     use crate::ops::{fp8, random};
 
     /// The conformance suite's small products reach only some of the tiles.
@@ -208,7 +220,7 @@ mod tests {
         for storage in [Storage::Wide, in_fp8[0], in_fp8[1]] {
             cuda.kernels.load(&Vec::from_iter(Tiled::specs(storage, DataType::Bf16))).unwrap();
             let tiled = Tiled::new(&cuda.kernels, cuda.target, storage, DataType::Bf16);
-            let [weights, inputs] = [HEIGHT, ROWS].map(|rows| {
+            let [weights, inputs] = [HEIGHT, ROWS.next_multiple_of(256)].map(|rows| {
                 let values = numbers(rows as u64, rows * WIDTH);
                 let wide = values.clone().flat_map(|x| half::bf16::from_f32(x).to_le_bytes());
                 let bytes: Vec<_> = match storage {
@@ -225,14 +237,8 @@ mod tests {
                 let product = |sized, rows: usize| {
                     // One more row shows a write beyond the last.
                     let output = stream.buffer_of(&vec![0x3cu8; (rows + 1) * stride]).unwrap();
-                    let results = Results {
-                        output: output.address(),
-                        bias: scales,
-                        stride: stride as u64,
-                        rows: rows as u32,
-                        width: width as u32,
-                        epilogue,
-                    };
+                    let results = Results::new(output.address(), [rows, width], epilogue);
+                    let results = Results { bias: scales, ..results };
                     let inputs = Inputs { start: inputs.address(), scales };
                     // SAFETY: the buffers have these sizes, and outlive the read.
                     unsafe { tiled.launch(&stream, sized, (&matrix, true), inputs, results) }
@@ -244,7 +250,7 @@ mod tests {
                 };
                 let whole = product(tiled.kernels.last().unwrap(), ROWS);
                 for sized @ (tile, _) in &tiled.kernels {
-                    let own = product(sized, ROWS.min(tile.most_rows() - 1));
+                    let own = product(sized, if tile.takes(ROWS) { ROWS } else { tile.rows - 1 });
                     assert!(whole.starts_with(&own), "{storage:?}, {epilogue:?}, {tile:?}");
                 }
             }
