@@ -39,7 +39,7 @@ pub struct LoadOptions {
     pub memory_limit: Option<usize>,
     /// Guess tokens ahead: from repeats in the text, or with a smaller model of the same vocabulary
     #[arg(long, value_name = "ngram|MODEL")]
-    speculate: Option<String>,
+    pub speculate: Option<String>,
     /// Give the same logprobs, bit for bit, in any batch. The CPU always does
     #[arg(long)]
     deterministic: bool,

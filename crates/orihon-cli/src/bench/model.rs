@@ -87,6 +87,7 @@ impl ModelBench {
             ("--prefill-tokens", self.prefill_tokens.is_some(), &[Row::Prefill][..]),
             ("--prompt-tokens", self.prompt_tokens.is_some(), &generating),
             ("--output-tokens", self.output_tokens.is_some(), &generating),
+            ("--speculate", self.options.speculate.is_some(), &generating),
             ("--streams", self.streams.is_some(), &generating[1..]),
         ] {
             let used = users.iter().any(|row| self.rows.contains(row));

@@ -165,6 +165,7 @@ fn bench_refuses_what_it_cannot_measure() {
     for (flags, cause) in [
         (&["--prefill-tokens=2048"][..], "context is 2048"),
         (&["--rows=decode", "--streams=4"], "--streams has no effect"),
+        (&["--rows=prefill", "--speculate=ngram"], "--speculate has no effect"),
         (&["--output-tokens=1"], "--output-tokens"),
         (&["--rounds=0"], "--rounds"),
     ] {

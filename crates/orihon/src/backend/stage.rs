@@ -145,8 +145,8 @@ pub enum Kept {
 /// A stage's memory now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Footprint {
-    /// The same for stages that share their weights.
-    pub weights_id: u64,
+    /// Of its weights, and of a draft's: an id that all who share them have, and their size.
+    pub weight_sets: [Option<(u64, usize)>; 2],
     /// On the device, whoever holds them.
     pub weight_bytes: usize,
     pub cache_bytes: usize,
@@ -205,7 +205,7 @@ impl Footprint {
         };
         let (cache_bytes, host_bytes, parked_bytes, uncopied_bytes) = Default::default();
         Self {
-            weights_id: weights.start,
+            weight_sets: [Some((weights.start, needs.weight_bytes)), None],
             weight_bytes,
             cache_bytes,
             awake_bytes,

@@ -70,10 +70,13 @@ impl Weights {
     pub fn matrix(&mut self, name: &str, rows: usize, columns: usize) -> Result<Arc<Tensor>> {
         let module = name.trim_end_matches(".weight");
         let packed = ["qweight", "weight_packed"].map(|part| format!("{module}.{part}"));
-        if let Some(packed) = packed.iter().find(|packed| self.stores(packed)) {
-            let problem = "is quantised, which needs a quantization_config that says how, and is \
-                supported only within the layers";
-            return Err(self.fault(packed, problem));
+        let in_fp8 = self.peek(name).is_some_and(|stored| stored.dtype == Some(Dtype::F8_E4M3));
+        let packed = packed.iter().find(|packed| self.stores(packed)).map(String::as_str);
+        if let Some(name) = packed.or(in_fp8.then_some(name)) {
+            let problem = "is quantised, which needs a quantization_config in config.json that \
+                says how (ModelOpt's hf_quant_config.json is not read), and is supported only \
+                within the layers";
+            return Err(self.fault(name, problem));
         }
         let (stored, paired_head) = self.take(name, &[rows, columns], None)?;
         let Some(head_size) = paired_head else { return Ok(stored.into()) };

@@ -1,6 +1,11 @@
 //! Guesses change how many steps an answer takes, and nothing else.
 
+use std::fs;
+use std::path::Path;
+
 use orihon::{Device, Engine, ErrorKind, Model, ModelBuilder, Request, Speculation};
+use serde_json::Value;
+use tempfile::TempDir;
 
 use super::{Whole, exactly, fixture, on_cpu, prompt};
 
@@ -23,12 +28,26 @@ fn request(seed: u32) -> Request {
     }
 }
 
-#[test]
-fn answers_are_those_of_plain_decoding_alone_and_in_a_crowd() {
-    let plain = on_cpu("qwen3").load().unwrap();
+fn copy_of(name: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    folder
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Value)) {
+    let mut json = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    change(&mut json);
+    fs::write(path, json.to_string()).unwrap();
+}
+
+fn check_against_plain_decoding(device: Device) {
+    let target = || named("qwen3").device(device).threads(2).deterministic(true);
+    let plain = target().load().unwrap();
     let expected = Vec::from_iter((0..12).map(|seed| Whole::of(&plain, &request(seed))));
     for speculation in [Speculation::Ngram, draft("qwen3"), draft("mistral")] {
-        let builder = || on_cpu("qwen3").speculate(speculation.clone());
+        let builder = || target().speculate(speculation.clone());
         let (roomy, mut guessed) = (builder().load().unwrap(), 0);
         for (seed, expected) in (0..).zip(&expected) {
             let got = Whole::of(&roomy, &request(seed));
@@ -45,6 +64,17 @@ fn answers_are_those_of_plain_decoding_alone_and_in_a_crowd() {
             assert_eq!(Whole::read(answer).tokens, expected.tokens);
         }
     }
+}
+
+#[test]
+fn answers_are_those_of_plain_decoding_alone_and_in_a_crowd() {
+    check_against_plain_decoding(Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA H100 or H200"]
+fn cuda_answers_are_those_of_plain_decoding_when_deterministic() {
+    check_against_plain_decoding(Device::Cuda(0));
 }
 
 /// A model is its own best draft, so a miss shows that the draft's cache was wrong.
@@ -92,20 +122,40 @@ fn a_draft_counts_against_the_limit() {
 }
 
 #[test]
+fn a_draft_that_is_also_served_counts_once() {
+    let both = |engine: Engine| {
+        let pinned = engine.open(named("llama").speculate(draft("mistral")).pinned(true)).unwrap();
+        let other = engine.open(named("mistral")).unwrap();
+        other.wake().unwrap();
+        (engine.memory().unwrap().committed_bytes(), pinned, other)
+    };
+    let builder = || Engine::builder().device(Device::Cpu);
+    let (bytes, ..) = both(builder().build().unwrap());
+    assert_eq!(both(builder().memory_limit(bytes).build().unwrap()).0, bytes);
+}
+
+/// Without any guess there would be no miss, and steps would wait for the draft for ever.
+#[test]
+fn beyond_its_context_a_draft_repeats_the_last_token() {
+    let folder = copy_of("llama");
+    edit(&folder.path().join("config.json"), |json| json["max_position_embeddings"] = 64.into());
+    let short = Speculation::Draft(folder.path().to_str().unwrap().into());
+    let model = on_cpu("llama").speculate(short).load().unwrap();
+    let request = exactly(prompt(0, 100), 21).logit_bias([(7, 100.0)]);
+    assert_eq!(Whole::of(&model, &request).summary.guessed_tokens(), 10);
+}
+
+#[test]
 fn a_draft_with_another_vocabulary_is_refused() {
-    let folder = tempfile::tempdir().unwrap();
-    for file in fixture("qwen3").read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
-    }
-    let path = folder.path().join("tokenizer.json");
-    let mut json: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
-    let ids = &mut json["model"]["vocab"];
-    (ids["a"], ids["b"]) = (ids["b"].clone(), ids["a"].clone());
-    std::fs::write(path, json.to_string()).unwrap();
+    let folder = copy_of("qwen3");
+    edit(&folder.path().join("tokenizer.json"), |json| {
+        let ids = &mut json["model"]["vocab"];
+        (ids["a"], ids["b"]) = (ids["b"].clone(), ids["a"].clone());
+    });
     for (source, cause) in [
         (folder.path().to_str().unwrap(), "its vocabulary differs at token"),
         ("random:smollm2-135m", "its vocabulary has"),
+        ("N-grams", "did you mean `ngram`?"),
     ] {
         let error =
             on_cpu("llama").speculate(Speculation::Draft(source.into())).load().unwrap_err();

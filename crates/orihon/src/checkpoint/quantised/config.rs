@@ -30,7 +30,9 @@ impl Scheme {
             Some("awq") => awq(settings),
             Some("gptq") => gptq(settings),
             Some(other) => return unsupported(KEY, other),
-            None if settings.has("load_in_8bit") => return unsupported(KEY, "bitsandbytes"),
+            None if settings.has("load_in_8bit") || settings.has("load_in_4bit") => {
+                return unsupported(KEY, "bitsandbytes");
+            }
             None => return unsupported(KEY, "an unnamed method"),
         };
         scheme.map(Some)
@@ -51,7 +53,8 @@ fn awq(settings: &Json) -> Result<Scheme> {
         return Err(settings.fault("backend", "is llm-awq; only AutoAWQ's packing is supported"));
     }
     let (bits, group) = (bits(settings, "bits", &[4])?, group(settings)?);
-    Ok(Scheme::Integers(Integers { packing: Packing::Awq, bits, group, symmetric: false }))
+    let (symmetric, reordered) = (false, false);
+    Ok(Scheme::Integers(Integers { packing: Packing::Awq, bits, group, symmetric, reordered }))
 }
 
 fn gptq(settings: &Json) -> Result<Scheme> {
@@ -74,6 +77,8 @@ fn gptq(settings: &Json) -> Result<Scheme> {
         bits: bits(settings, "bits", &[4, 8])?,
         group: group(settings)?,
         symmetric: settings.get("sym")?.unwrap_or(true),
+        reordered: settings.get("desc_act")? == Some(true)
+            && settings.get("static_groups")? != Some(true),
     }))
 }
 
@@ -105,7 +110,10 @@ fn config_group(settings: &Json) -> Result<Scheme> {
         let grouped = choice(weights, "strategy", &["group", "channel"])? != Some("channel");
         let group = if grouped { group(weights)? } else { None };
         let bits = bits(weights, "num_bits", &[4, 8])?;
-        return Ok(Scheme::Integers(Integers { packing: Packing::Rows, bits, group, symmetric }));
+        let by_group = [json!(true), json!("group"), json!("dynamic")];
+        let reordered = weights.value("actorder").is_some_and(|order| by_group.contains(order));
+        let packing = Packing::Rows;
+        return Ok(Scheme::Integers(Integers { packing, bits, group, symmetric, reordered }));
     }
     bits(weights, "num_bits", &[8])?;
     choice(weights, "strategy", &["tensor", "channel", "block"])?;

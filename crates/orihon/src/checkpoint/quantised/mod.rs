@@ -45,6 +45,8 @@ pub struct Integers {
     /// `None` is a whole row.
     group: Option<usize>,
     symmetric: bool,
+    /// Whether columns were grouped out of order, so that a tensor has to give each one's group.
+    reordered: bool,
 }
 
 impl Scheme {
@@ -140,7 +142,8 @@ impl Integers {
         if weights.stores(stated) && weights.integers(stated, 2)? != shape.map(|n| n as i64) {
             return Err(weights.fault(stated, format!("is not the {shape:?} of config.json")));
         }
-        let order = column_order(weights, &groups, columns, group)?;
+        let has_order = weights.stores(&groups) || (self.reordered && count > 1);
+        let order = if has_order { column_order(weights, &groups, columns, group)? } else { None };
         let staging = Default::default();
         Ok(Packed { packing, bits, group, symmetric, codes, zeros, scales, order, staging })
     }
@@ -153,9 +156,6 @@ fn column_order(
     columns: usize,
     group: usize,
 ) -> Result<Option<Vec<u32>>> {
-    if !weights.stores(name) {
-        return Ok(None);
-    }
     let group_of = weights.integers(name, columns)?;
     let mut order = Vec::from_iter(0..columns as u32);
     order.sort_by_key(|&column| group_of[column as usize]);

@@ -59,12 +59,12 @@ impl Worker {
         let is_fixed = |t: &&Tenant| t.terms.pinned && !t.closed && t.id != tenant.id;
         let (mut weights, mut rest) = (BTreeMap::new(), 0);
         for other in self.tenants.iter().filter(is_fixed) {
-            weights.insert(other.parting.weights_id, other.needs.weight_bytes);
+            weights.extend(other.parting.weight_sets.into_iter().flatten());
             rest += other.needs.buffer_bytes + other.floor_bytes();
         }
-        let shares = weights.contains_key(&tenant.parting.weights_id);
-        let own = tenant.needs.buffer_bytes + if shares { 0 } else { tenant.needs.weight_bytes };
-        (weights.values().sum::<usize>() + rest, own)
+        let pinned: usize = weights.values().sum();
+        weights.extend(tenant.parting.weight_sets.into_iter().flatten());
+        (pinned + rest, weights.values().sum::<usize>() - pinned + tenant.needs.buffer_bytes)
     }
 
     /// Fails if the model could not go on even if all others made way as far as they ever do.

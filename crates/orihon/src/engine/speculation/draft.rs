@@ -57,10 +57,15 @@ impl Draft {
         Ok(answers)
     }
 
-    /// Each step guesses one more token of all the sequences that want one.
+    /// Each step guesses one more token of all the sequences that want one. Where it will never be
+    /// of use it makes a wild guess, since only misses make a stream back off.
     fn answer(&mut self, questions: &[Question], answers: &mut [Vec<u32>]) -> Result<()> {
         let mut open = Vec::new();
         for (question, answer) in questions.iter().zip(answers) {
+            if question.tokens.len() + question.picks.len() > self.limits.context {
+                answer.extend(question.tokens.last());
+                continue;
+            }
             let cursor = self.catch_up(question, self.limits.step_rows / questions.len())?;
             open.extend(cursor.map(|cursor| (cursor, answer)));
         }
@@ -74,7 +79,10 @@ impl Draft {
             let entries = entries.collect();
             let mut outcomes = self.run(entries)?.into_iter();
             open.retain_mut(|(cursor, answer)| {
-                let Some(Outcome::Picks(picked)) = outcomes.next() else { return false };
+                let Some(Outcome::Picks(picked)) = outcomes.next() else {
+                    answer.extend(cursor.question.tokens.last());
+                    return false;
+                };
                 answer.push(picked[0].token);
                 answer.len() < cursor.question.picks.len()
             });
@@ -89,11 +97,7 @@ impl Draft {
         question: &'a Question<'a>,
         rows: usize,
     ) -> Result<Option<Cursor<'a>>> {
-        let (tokens, Limits { block_tokens, step_rows, context, .. }) =
-            (question.tokens, self.limits);
-        if tokens.len() + question.picks.len() > context {
-            return Ok(None);
-        }
+        let (tokens, Limits { block_tokens, step_rows, .. }) = (question.tokens, self.limits);
         let (last, mut cursor) = (tokens.len() - 1, Cursor { question, position: 0, mark: 1 });
         while cursor.position < last {
             let mark = random::bits(cursor.mark, tokens[cursor.position].into());

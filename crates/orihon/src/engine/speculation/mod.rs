@@ -61,7 +61,9 @@ impl ModelBuilder {
             let own_options = StageOptions { kv_type: None, context, ..options.clone() };
             Paired::new(target, backend.prepare(&program, &own_options)?, options)
         };
-        let cause = |error| format!("{source} cannot draft for {}: {error}", self.name);
+        let is_misspelt = source.len() < 8 && source.to_lowercase().contains("gram");
+        let hint = if is_misspelt { "; did you mean `ngram`?" } else { "" };
+        let cause = |error| format!("{source} cannot draft for {}: {error}{hint}", self.name);
         Ok(Box::new(pair().map_err(|error| Error::new(error.kind(), cause(error)))?))
     }
 }

@@ -58,7 +58,7 @@ impl Stage for Paired {
     fn footprint(&self) -> Footprint {
         let (own, other) = (self.target.footprint(), self.draft.stage.footprint());
         Footprint {
-            weights_id: own.weights_id ^ other.weights_id.rotate_left(32),
+            weight_sets: [own.weight_sets[0], other.weight_sets[0]],
             weight_bytes: own.weight_bytes + other.weight_bytes,
             cache_bytes: own.cache_bytes + other.cache_bytes,
             awake_bytes: own.awake_bytes + other.awake_bytes,

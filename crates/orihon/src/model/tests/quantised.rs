@@ -126,9 +126,25 @@ fn a_scheme_that_we_lack_is_refused_by_name() {
     ] {
         assert_refused(load(&with_setting(name, path, value)), &["config.json", cause]);
     }
-    let unexplained = scratch("awq");
-    unexplained.configure(json!({"quantization_config": "absent"}));
-    assert_refused(load(&unexplained), &["q_proj.qweight is quantised"]);
+    for (name, config, cause) in [
+        ("awq", json!("absent"), "q_proj.qweight is quantised"),
+        ("fp8-channel", json!("absent"), "q_proj.weight is quantised"),
+        ("awq", json!({"load_in_4bit": true}), "quantised with bitsandbytes"),
+    ] {
+        let unexplained = scratch(name);
+        unexplained.configure(json!({"quantization_config": config}));
+        assert_refused(load(&unexplained), &[cause]);
+    }
+}
+
+#[test]
+fn reordered_columns_need_their_groups() {
+    let gptq = scratch("gptq-4-desc-act");
+    gptq.edit_tensors(|tensors| tensors.retain(|name, _| !name.ends_with("down_proj.g_idx")));
+    assert_refused(load(&gptq), &["down_proj.g_idx"]);
+    let ordered = |by| with_setting("w4a16", "config_groups.group_0.weights.actorder", json!(by));
+    assert_refused(load(&ordered("group")), &["down_proj.weight_g_idx"]);
+    read_all(&ordered("weight")).unwrap();
 }
 
 #[test]
@@ -159,6 +175,7 @@ fn impossible_scales_groups_and_zeros_are_refused() {
     for (scratch, cause) in [
         (damaged("fp8-blocks", "weight_scale_inv"), "weight_scale_inv has the impossible scale"),
         (damaged("awq", "scales"), "up_proj.scales, for group 0 of row 0, has the impossible"),
+        (damaged("awq", "scales"), "model.safetensors: tensor"),
         (damaged("gptq-4", "g_idx"), "up_proj.g_idx does not put 128 columns in each group"),
         (damaged("gptq-4", "bias"), "up_proj.bias is not zero"),
         (damaged("w4a16", "weight_shape"), "up_proj.weight_shape is not the [256, 128]"),

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::Tensor;
 use super::staged::{Staged, Staging};
+use super::{Source, Tensor};
 use crate::ops::quant::{Block, Quant};
 use crate::{Error, Result};
 
@@ -147,8 +147,12 @@ impl Packed {
             Packing::Gptq { .. } | Packing::Awq => group * tensor.columns + row,
         };
         let fault = |tensor: &Tensor, problem: String| {
-            let name = &tensor.name;
-            Error::checkpoint(format!("tensor {name}, for group {group} of row {row}, {problem}"))
+            let (name, place) = (&tensor.name, format!("for group {group} of row {row}"));
+            let file = match &tensor.source {
+                Source::File { path, .. } => format!("{}: ", path.display()),
+                _ => String::new(),
+            };
+            Error::checkpoint(format!("{file}tensor {name}, {place}, {problem}"))
         };
         let scale = staged.scales[at(&self.scales, row)];
         let (middle, mask) = (1 << (self.bits - 1), u8::MAX >> (8 - self.bits));

@@ -56,7 +56,7 @@ impl<S: Simd> CpuStage<S> {
             context: options.context.min(blocks * BLOCK_TOKENS),
         };
         if program.matrices().any(|matrix| matrix.fp8_tile().is_some()) {
-            tracing::info!("the CPU widens FP8 weights to bf16, so they save no memory there");
+            tracing::warn!("the CPU widens FP8 weights to bf16, so they save no memory there");
         }
         let reserve = || client.reserve(needs.weight_bytes, options.page_bytes);
         Ok(Self {

@@ -1,6 +1,7 @@
 //! The activations of a step. They are allocated once, so captured graphs stay valid.
 
 use crate::Result;
+use crate::backend::cuda::Target;
 use crate::device::cuda::{Address, DeviceBuffer, Gpu};
 use crate::ops::{Buffer, Epilogue, Op, Program};
 
@@ -13,7 +14,7 @@ pub struct Buffers {
     /// A product's input, and in FP8 the scale of each row.
     pub prepared: DeviceBuffer,
     pub scales: DeviceBuffer,
-    /// The product that a gate reads.
+    /// The product that a gate reads, where cuBLASLt makes it.
     pub gates: DeviceBuffer,
     /// The token of each row, with sampled ones filled in.
     pub tokens: DeviceBuffer,
@@ -22,10 +23,10 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn sizes(program: &Program) -> [usize; 9] {
+    pub fn sizes(program: &Program, target: Target) -> [usize; 9] {
         let [hidden, qkv, attended, inner] = Buffer::ALL.map(|buffer| program.width(buffer));
         let gates = program.ops.iter().fold(0, |widest, op| match op {
-            Op::Linear(linear) if linear.epilogue == Epilogue::SiluGate => {
+            Op::Linear(linear) if linear.epilogue == Epilogue::SiluGate && !target.on_hopper => {
                 linear.rows().max(widest)
             }
             _ => widest,
@@ -35,9 +36,9 @@ impl Buffers {
             .map(|row| row * STEP_ROWS)
     }
 
-    pub fn new(gpu: &Gpu, program: &Program) -> Result<Self> {
+    pub fn new(gpu: &Gpu, program: &Program, target: Target) -> Result<Self> {
         let [hidden, qkv, attended, inner, prepared, scales, gates, tokens, sampled] =
-            Self::sizes(program).map(|bytes| DeviceBuffer::new(gpu, bytes));
+            Self::sizes(program, target).map(|bytes| DeviceBuffer::new(gpu, bytes));
         let named = [hidden?, qkv?, attended?, inner?];
         let (prepared, scales, gates) = (prepared?, scales?, gates?);
         Ok(Self { named, prepared, scales, gates, tokens: tokens?, sampled: sampled? })

@@ -262,6 +262,7 @@ impl Multiplier {
     }
 }
 
+/// A gate never is, and so Hopper has no buffer for its halves.
 fn cublas_is_faster(results: &Results) -> bool {
     results.rows > 64 && results.epilogue != Epilogue::Gate
 }

@@ -68,7 +68,8 @@ impl Pipeline {
         let scratch = works.map(|work| work.scratch_bytes + work.counter_bytes);
         blas::WORKSPACE_BYTES
             + Multiplier::bytes(program, placement, setting)
-            + Buffers::sizes(program).iter().chain(&Body::sizes(program)).sum::<usize>()
+            + Buffers::sizes(program, setting.target).iter().sum::<usize>()
+            + Body::sizes(program).iter().sum::<usize>()
             + scratch.sum::<usize>()
             + program.head().map_or(0, Head::bytes)
     }
@@ -87,7 +88,7 @@ impl Pipeline {
         let embedding = |table| Stacked::new(weights, std::slice::from_ref(table));
         let device = (gpu, kernels, Blas::new(gpu, blas.clone())?);
         Ok(Self {
-            buffers: Buffers::new(gpu, program)?,
+            buffers: Buffers::new(gpu, program, setting.target)?,
             head: head.transpose()?,
             embedding: program.embedding().map(embedding),
             body: Body::new((gpu, stream, kernels), setting, program, weights, caches)?,

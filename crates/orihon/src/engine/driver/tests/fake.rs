@@ -90,7 +90,7 @@ impl Stage for Fake {
     fn footprint(&self) -> Footprint {
         let weight_bytes = self.weights.as_ref().map_or(0, Charge::bytes);
         Footprint {
-            weights_id: self.store.region.start(),
+            weight_sets: [Some((self.store.region.start(), self.needs.weight_bytes)), None],
             weight_bytes,
             cache_bytes: self.store.committed_bytes(),
             awake_bytes: weight_bytes,
