@@ -12,13 +12,10 @@ struct SplitNorm {
   float epsilon;
 };
 
-// What the epilogue reads for a pair of columns, fetched while the sums are taken.
-struct Fetched {
-  union {
-    float2 residual;
-    Slot slot;
-  };
-  float2 factors;  // the norm's weights, or the frequencies
+// What the epilogue needs for a pair of columns. It is made while the sums are taken.
+union Fetched {
+  struct { float2 residual, weights; } adding;
+  struct { float2 cosines, sines; } turning;
 };
 
 struct Fusion {
@@ -47,11 +44,17 @@ struct Fusion {
     Fetched fetched = {};
     row = min(row, results.rows - 1), column = min(column, results.width - 2);
     if (results.epilogue == ADD_AND_WEIGH) {
-      fetched.residual = *(const float2*)(results.output + row * results.stride + 4 * column);
-      fetched.factors = *(const float2*)(norm.weight + column);
+      fetched.adding = {*(const float2*)(results.output + row * results.stride + 4 * column),
+                        *(const float2*)(norm.weight + column)};
     } else if (results.epilogue == ROTATE) {
-      fetched.slot = rotation.slots[row];
-      fetched.factors = *(const float2*)(rotation.frequencies + column % results.span);
+      const int position = rotation.slots[row].position;
+      const float2 frequencies = *(const float2*)(rotation.frequencies + column % results.span);
+      float2 cosines = {1, 1}, sines = {0, 0};
+      if (kv_head(results, column) < rotation.kv_heads) {
+        turn(cosines.x, sines.x, position, frequencies.x, rotation.magnitude);
+        turn(cosines.y, sines.y, position, frequencies.y, rotation.magnitude);
+      }
+      fetched.turning = {cosines, sines};
     }
     return fetched;
   }
@@ -60,10 +63,10 @@ struct Fusion {
   DEVICE float add_and_weigh(const Results& results, int row, int column, float2 sums,
                              Fetched fetched) const {
     if (row >= results.rows || column >= results.width) return 0;
-    const float x = fetched.residual.x + sums.x, y = fetched.residual.y + sums.y;
+    const auto [residual, weights] = fetched.adding;
+    const float x = residual.x + sums.x, y = residual.y + sums.y;
     write_pair<F32>(results.output + row * results.stride, column, x, y);
-    write_pair<FORMAT>(norm.weighed, row * norm.width + column, x * fetched.factors.x,
-                       y * fetched.factors.y);
+    write_pair<FORMAT>(norm.weighed, row * norm.width + column, x * weights.x, y * weights.y);
     return x * x + y * y;
   }
 
@@ -75,21 +78,30 @@ struct Fusion {
       norm.squares[4 * row * norm.quads + column / 32] = squares;
   }
 
-  // A value that is not finite is stored as it is: each row is the last of its sequence.
-  DEVICE void rotate(const Results& results, int row, int column, float2 low, float2 high,
-                     Fetched fetched) const {
-    const Slot slot = fetched.slot;
-    if (row >= results.rows || column >= results.width || slot.block < 0) return;
-    const int half = results.span, own = results.weight_row(column, false), pair = column % half;
-    const int kv_head = (first_row + own) / (2 * half) - rotation.query_heads;
-    const bool is_value = kv_head >= rotation.kv_heads;
-    if (!is_value) {
-      turn(low.x, high.x, slot.position, fetched.factors.x, rotation.magnitude);
-      turn(low.y, high.y, slot.position, fetched.factors.y, rotation.magnitude);
-    }
-    char* head = results.output + row * results.stride + 2 * (own - pair);
-    if (kv_head >= 0) head = rotation.place(slot, kv_head % rotation.kv_heads, is_value, 4 * half);
-    write_pair<FORMAT>(head, pair, low.x, low.y);
-    write_pair<FORMAT>(head, half + pair, high.x, high.y);
+  // Negative for a query. The values' heads follow those of the keys.
+  DEVICE int kv_head(const Results& results, int column) const {
+    return (first_row / 2 + column) / results.span - rotation.query_heads;
+  }
+
+  // Where ROTATE puts a column, among the queries or in the cache; or else null.
+  DEVICE char* destination(const Results& results, int row, int column) const {
+    if (results.epilogue != ROTATE || row >= results.rows || column >= results.width) return {};
+    const Slot slot = rotation.slots[row];
+    const int head = kv_head(results, column), is_value = head >= rotation.kv_heads;
+    if (slot.block < 0) return {};
+    if (head < 0)
+      return results.output + row * results.stride + 2 * results.weight_row(column, false);
+    return rotation.place(slot, head - is_value * rotation.kv_heads, is_value, 4 * results.span) +
+           2 * (column % results.span);
+  }
+
+  // A value that is not finite may be stored: each row is the last of its sequence.
+  static DEVICE void rotate(const Results& results, char* destination, int offset, float2 low,
+                            float2 high, Fetched fetched) {
+    if (!destination) return;
+    const auto [c, s] = fetched.turning;
+    write_pair<FORMAT>(destination, offset, low.x * c.x - high.x * s.x, low.y * c.y - high.y * s.y);
+    write_pair<FORMAT>(destination + 2 * results.span, offset, high.x * c.x + low.x * s.x,
+                       high.y * c.y + low.y * s.y);
   }
 };

@@ -84,11 +84,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
   auto row_in = [&](int turn) { return int(turn * THREADS + threadIdx.x) >> (pairs == 8 ? 3 : 4); };
   const int own = (threadIdx.x & pairs - 1) * 2;
   Fetched fetched[TURNS];
+  char* destinations[TURNS];
   float factor = 1;
   if constexpr (FUSES) {
     factor = a.fusion.factor(results, threadIdx.x / 4);
-    for (int i = 0; i < TURNS; i++)
+    for (int i = 0; i < TURNS; i++) {
       fetched[i] = a.fusion.fetch(results, row_in(i), first_column + own);
+      destinations[i] = a.fusion.destination(results, row_in(i), first_column + own);
+    }
   }
   float sums[2][ROW_TILES][4] = {};
   for (int chunk = warp, stage = 0; chunk < a.chunks; chunk += WARPS) {
@@ -142,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
       partner = results.biased(partner, column, pairs == 8);
     }
     if (FUSES && results.epilogue == ROTATE) {
-      a.fusion.rotate(results, row, column, pair, partner, fetched[i]);
+      Fusion::rotate(results, destinations[i], 0, pair, partner, fetched[i]);
     } else if (FUSES && results.epilogue == ADD_AND_WEIGH) {
       const float squares = a.fusion.add_and_weigh(results, row, column, pair, fetched[i]);
       a.fusion.note_squares<16>(results, row, first_column, squares);

@@ -97,14 +97,10 @@ struct Consumer : Sums {
       float factors[2] = {1, 1};
       for (int i = 0; IN_FP8 && i < 2; i++)
         factors[i] = a.input_scales[min(row + own_row + 8 * i, a.results.rows - 1)];
-      Fetched fetched[SUMS / 2];
+      Ready ready;
       auto fetch = [&] {
         if (first_row >= a.results.rows) return;
-#pragma unroll
-        for (int j = 0; j < SUMS; j += 2) {
-          const int2 at = place(own_row, column + lane % 4 * 2, j);
-          fetched[j / 2] = a.fusion.fetch(a.results, at.x, at.y);
-        }
+        prepare_fused(own_row, column + lane % 4 * 2, ready);
         for (int i = 0; !IN_FP8 && i < 2; i++)
           factors[i] = a.fusion.factor(a.results, own_row + 8 * i);
       };
@@ -114,7 +110,7 @@ struct Consumer : Sums {
       if (IN_FP8 || FUSES) scale(factors, scales);
       if (a.results.bias) add_bias(column);
       if constexpr (FUSES)
-        if (finish_fused(own_row, column + lane % 4 * 2, fetched)) return;
+        if (finish_fused(own_row, column + lane % 4 * 2, ready)) return;
       a.results.specialise([&](auto known) { finish<known.kind>(row + own_row, column); });
     });
   }

@@ -88,23 +88,39 @@ struct Sums {
     return {row + j / 2 % 2 * 8, column + j / 4 * 8};
   }
 
+  // What a fused epilogue needs. A tile lies within one head, so each row has one destination.
+  struct Ready {
+    Fetched pairs[SUMS / 2];
+    char* destinations[2];
+  };
+
+  DEVICE void prepare_fused(int row, int column, Ready& ready) const {
+#pragma unroll
+    for (int j = 0; j < SUMS; j += 2) {
+      const int2 at = place(row, column, j);
+      if (j < SUMS / 2 || a.results.epilogue == ADD_AND_WEIGH)
+        ready.pairs[j / 2] = a.fusion.fetch(a.results, at.x, at.y);
+    }
+    for (int i = 0; i < 2; i++)
+      ready.destinations[i] = a.fusion.destination(a.results, row + 8 * i, column);
+  }
+
   // Returns false if the epilogue is a plain one.
-  DEVICE bool finish_fused(int row, int column, const Fetched (&fetched)[SUMS / 2]) {
+  DEVICE bool finish_fused(int row, int column, const Ready& ready) {
     const Results& results = a.results;
     auto pair = [&](int j) { return float2{sums[j], sums[j + 1]}; };
     if (results.epilogue == ROTATE) {
 #pragma unroll
-      for (int j = 0; j < SUMS / 2; j += 2) {
-        const int2 at = place(row, column, j);
-        a.fusion.rotate(results, at.x, at.y, pair(j), pair(j + SUMS / 2), fetched[j / 2]);
-      }
+      for (int j = 0; j < SUMS / 2; j += 2)
+        Fusion::rotate(results, ready.destinations[j / 2 % 2], j / 4 * 8, pair(j),
+                       pair(j + SUMS / 2), ready.pairs[j / 2]);
     } else if (results.epilogue == ADD_AND_WEIGH) {
       float squares[2] = {};
 #pragma unroll
       for (int j = 0; j < SUMS; j += 2) {
         const int2 at = place(row, column, j);
         float& own = squares[j / 2 % 2];
-        own += a.fusion.add_and_weigh(results, at.x, at.y, pair(j), fetched[j / 2]);
+        own += a.fusion.add_and_weigh(results, at.x, at.y, pair(j), ready.pairs[j / 2]);
         if (j % 16 >= 12) a.fusion.note_squares<4>(results, at.x, at.y / 32 * 32, own), own = 0;
       }
     }
