@@ -1,5 +1,7 @@
 //! Feeds whole sequences of hidden states through a stage, in pieces and over shuffled blocks.
 
+use tracing::subscriber::{NoSubscriber, with_default};
+
 use super::Failure;
 use crate::Result;
 use crate::backend::{Backend, Stage, StageOptions};
@@ -40,8 +42,9 @@ impl Rig {
     ) -> Result<Self> {
         // Addresses enough for offsets beyond 32 bits. Only the blocks that are used take memory.
         let options = StageOptions::alone(backend.device(), 12 << 30)?;
-        let mut stage = backend
-            .prepare(program, &StageOptions { kv_type, context: 8192, deterministic, ..options })?;
+        let options = StageOptions { kv_type, context: 8192, deterministic, ..options };
+        // Warnings that weights are converted would only puzzle the user of `doctor`.
+        let mut stage = with_default(NoSubscriber::new(), || backend.prepare(program, &options))?;
         stage.claim(0).and_then(|()| stage.wake(false))?;
         let quantised =
             program.matrices().map(|m| m.element).find(|e| matches!(e, Element::Quant(_)));
