@@ -10,11 +10,14 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::simd::{Portable, Simd};
 use crate::lock::lock;
 use crate::{Error, Result};
 
 /// Long enough to bridge the gap between two steps, short enough that an idle server is idle.
 const SPIN_TIME: Duration = Duration::from_millis(2);
+/// The most that a waiting thread fetches: a part of its second-level cache.
+const LOOKAHEAD_BYTES: usize = 128 << 10;
 
 // The parts of `Shared::state`: how many helpers are inside the job, whether more may enter, and
 // the job's number.
@@ -28,6 +31,8 @@ type Work<'a> = &'a (dyn Fn(usize, usize) + Sync);
 pub struct Pool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
+    /// The caller's.
+    lookahead: Lookahead,
 }
 
 struct Shared {
@@ -45,6 +50,15 @@ struct Shared {
 struct Run {
     next: AtomicUsize,
     end: AtomicUsize,
+    /// The address at which its thread will start to read in a later job.
+    upcoming: AtomicUsize,
+}
+
+/// How far a thread has fetched from an upcoming address. Nothing is read, so it may be stale.
+#[derive(Default)]
+struct Lookahead {
+    start: usize,
+    fetched: usize,
 }
 
 #[derive(Default)]
@@ -62,7 +76,7 @@ impl Pool {
             panicked: AtomicBool::new(false),
             closing: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, helpers: Vec::new() };
+        let mut pool = Self { shared, helpers: Vec::new(), lookahead: Lookahead::default() };
         for number in 1..threads {
             let shared = pool.shared.clone();
             let helper = thread::Builder::new()
@@ -76,6 +90,15 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.shared.runs.len()
+    }
+
+    /// Tells where each task of a later job starts to read. Memory would idle while threads wait for
+    /// each other, so from the next job on they fetch from there.
+    pub fn expect(&mut self, tasks: usize, start_of: impl Fn(usize) -> *const u8) {
+        for (thread, CacheLine(run)) in self.shared.runs.iter().enumerate() {
+            let first = (tasks * thread).div_ceil(self.threads());
+            run.upcoming.store(if first < tasks { start_of(first).addr() } else { 0 }, Relaxed);
+        }
     }
 
     /// Calls `work(task, thread)` once for each task below `tasks`, and returns when all are done.
@@ -95,7 +118,8 @@ impl Pool {
         }
         shared.take_tasks(work, 0);
         shared.state.0.fetch_sub(OPEN, Relaxed);
-        while !spin_until(|| shared.state.0.load(Acquire) & INSIDE == 0) {}
+        self.lookahead.follow(&shared.runs[0].0);
+        while !spin_until(|| shared.state.0.load(Acquire) & INSIDE == 0, &mut self.lookahead) {}
         assert!(!shared.panicked.load(Relaxed), "a task of the CPU backend panicked");
     }
 }
@@ -113,10 +137,10 @@ impl Drop for Pool {
 
 impl Shared {
     fn help(&self, thread: usize) {
-        let mut last_job = 0;
+        let (mut last_job, mut lookahead) = (0, Lookahead::default());
         while !self.closing.load(SeqCst) {
             let is_new = || self.state.0.load(SeqCst) / NEXT_JOB != last_job;
-            if !spin_until(is_new) {
+            if !spin_until(is_new, &mut lookahead) {
                 self.parked.fetch_add(1, SeqCst);
                 while !is_new() {
                     thread::park();
@@ -129,6 +153,7 @@ impl Shared {
                 // SAFETY: `run` stored the pointer before it opened the job, and does not return
                 // while this thread is counted as inside.
                 self.take_tasks(unsafe { *self.work.load(Relaxed).cast::<Work>() }, thread);
+                lookahead.follow(&self.runs[thread].0);
             }
             self.state.0.fetch_sub(1, Release);
         }
@@ -155,15 +180,35 @@ impl Shared {
     }
 }
 
+impl Lookahead {
+    fn follow(&mut self, run: &Run) {
+        let start = run.upcoming.load(Relaxed);
+        if start != self.start {
+            *self = Self { start, fetched: 0 };
+        }
+    }
+
+    /// Fetches a few lines, or else pauses.
+    fn advance(&mut self) {
+        if self.start == 0 || self.fetched >= LOOKAHEAD_BYTES {
+            return std::hint::spin_loop();
+        }
+        for _ in 0..8 {
+            Portable.prefetch_far(std::ptr::without_provenance(self.start + self.fetched));
+            self.fetched += 64;
+        }
+    }
+}
+
 /// Waits for `done` without sleeping. False if `SPIN_TIME` passes first.
-fn spin_until(done: impl Fn() -> bool) -> bool {
+fn spin_until(done: impl Fn() -> bool, lookahead: &mut Lookahead) -> bool {
     let mut started = None;
     loop {
         for _ in 0..512 {
             if done() {
                 return true;
             }
-            std::hint::spin_loop();
+            lookahead.advance();
         }
         if started.get_or_insert_with(Instant::now).elapsed() > SPIN_TIME {
             return false;

@@ -95,6 +95,9 @@ unsafe fn step<S: Simd, E: Stored, const M: usize, const P: usize>(
 
 /// A product that can compute any `M` rows by `P` panels of its result.
 pub trait Product<S: Simd> {
+    /// The most panels of a tile. Tiles of two start at even panels, unless three are allowed.
+    const WIDEST: usize = 2;
+
     /// Must be `#[inline(always)]`.
     fn tile<const M: usize, const P: usize>(
         &mut self,
@@ -146,6 +149,12 @@ fn across<S: Simd, T: Product<S>, const M: usize>(
     simd.enable(
         #[inline(always)]
         || {
+            if const { T::WIDEST >= 3 } {
+                while panels.len() >= 3 {
+                    product.tile::<M, 3>(simd, row, panels.start);
+                    panels.start += 3;
+                }
+            }
             if const { S::ACCUMULATORS >= 2 * M } {
                 while panels.len() >= 2 {
                     product.tile::<M, 2>(simd, row, panels.start);

@@ -44,6 +44,21 @@ fn in_order(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// Combines the lanes of two halves, as [`super::reduce`] does.
+macro_rules! reduce {
+    ($halves:expr, $of_eight:ident, $of_four:ident) => {
+        // SAFETY: both instruction sets that use it include AVX.
+        unsafe {
+            let [lower, upper]: [__m256; 2] = $halves;
+            let eight = $of_eight(lower, upper);
+            let four = $of_four(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+            let two = $of_four(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32($of_four(two, _mm_movehdup_ps(two)))
+        }
+    };
+}
+pub(super) use reduce;
+
 /// # Safety
 /// The processor has AVX2.
 #[inline(always)]
@@ -117,8 +132,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn load_i8(self, values: &[i8; LANES]) -> Floats {
-        let values: [i64; 2] = cast(*values);
-        halves!(values => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values))))
+        let at = [0, LANES / 2].map(|first| values[first..].as_ptr());
+        halves!(at => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at.cast()))))
     }
 
     #[inline(always)]
@@ -170,6 +185,21 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn min(self, a: Floats, b: Floats) -> Floats {
         halves!(a, b => _mm256_min_ps(a, b))
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Floats) -> f32 {
+        reduce!(a, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn highest(self, a: Floats) -> f32 {
+        reduce!(a, _mm256_max_ps, _mm_max_ps)
+    }
+
+    #[inline(always)]
+    fn swap_pairs(self, a: Floats) -> Floats {
+        halves!(a => _mm256_permute_ps::<0xb1>(a))
     }
 
     #[inline(always)]

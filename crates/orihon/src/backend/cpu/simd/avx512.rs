@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
+use super::avx2::reduce;
 use super::{LANES, Simd};
 
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +34,7 @@ macro_rules! whole {
 
 impl Simd for Avx512 {
     const NAME: &'static str = "AVX-512";
-    const ACCUMULATORS: usize = 16;
+    const ACCUMULATORS: usize = 24;
     /// These are mostly servers, whose memory is further away.
     const PREFETCH_BYTES: usize = 4096;
     type Floats = Floats;
@@ -82,7 +83,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn load_i8(self, values: &[i8; LANES]) -> Floats {
-        whole!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))))
+        whole!(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(values.as_ptr().cast()))))
     }
 
     #[inline(always)]
@@ -133,6 +134,21 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
         whole!(_mm512_fmadd_ps(a, b, c))
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Floats) -> f32 {
+        reduce!(cast(a), _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn highest(self, a: Floats) -> f32 {
+        reduce!(cast(a), _mm256_max_ps, _mm_max_ps)
+    }
+
+    #[inline(always)]
+    fn swap_pairs(self, a: Floats) -> Floats {
+        whole!(_mm512_permute_ps::<0xb1>(a))
     }
 
     #[inline(always)]

@@ -129,6 +129,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
         reduce(self.to_array(a), |x, y| if x > y { x } else { y })
     }
 
+    /// Each even lane changes places with the next.
+    #[inline(always)]
+    fn swap_pairs(self, a: Self::Floats) -> Self::Floats {
+        let mut lanes = self.to_array(a);
+        lanes.as_chunks_mut::<2>().0.iter_mut().for_each(|pair| pair.reverse());
+        self.load(&lanes)
+    }
+
     /// Lane `j` of `row(i)` becomes lane `i` of `columns[j]`. A row may be asked for twice.
     #[inline(always)]
     fn transpose(self, row: impl Fn(usize) -> Self::Floats, columns: &mut [[f32; LANES]; LANES]) {
@@ -190,15 +198,20 @@ fn exp2_parts<S: Simd, const N: usize>(
     [simd.low_bits_as_exponent(rounded), fraction, slope]
 }
 
-/// Combines lanes in one fixed order.
+/// Combines lanes in the order that all instruction sets keep: the lower half with the upper, again
+/// and again.
 #[inline(always)]
 fn reduce(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
+    // Written out, or the compiler keeps the loops and the lanes go through memory.
+    macro_rules! halves {
+        ($($half:literal)*) => {
+            $(for lane in 0..$half {
+                lanes[lane] = combine(lanes[lane], lanes[lane + $half]);
+            })*
+        };
     }
-    lanes[0]
+    halves!(8 4 2);
+    combine(lanes[0], lanes[1])
 }
 
 /// Up to sixteen values, and `fill` in the remaining lanes.
@@ -217,6 +230,21 @@ mod tests {
 
     fn exp2(x: f32) -> f32 {
         Portable.to_array(Portable.exp2(Portable.splat(x)))[0]
+    }
+
+    #[test]
+    fn lanes_are_combined_and_swapped_alike_on_every_instruction_set() {
+        fn outcomes<S: Simd>(simd: S, lanes: &[f32; LANES]) -> ([f32; 2], [f32; LANES]) {
+            let a = simd.load(lanes);
+            ([simd.sum(a), simd.highest(a)], simd.to_array(simd.swap_pairs(a)))
+        }
+        for seed in 0..100 {
+            let lanes = std::array::from_fn(|lane| crate::ops::random::bell(seed, lane as u64));
+            let expected = outcomes(Portable, &lanes);
+            assert_eq!(expected.0[1], lanes.into_iter().fold(f32::MIN, f32::max));
+            assert_eq!(expected.1, std::array::from_fn(|lane| lanes[lane ^ 1]));
+            assert!(each_set!(simd => outcomes(simd, &lanes)).iter().all(|own| *own == expected));
+        }
     }
 
     #[test]

@@ -31,6 +31,14 @@ impl Simd for Portable {
     #[inline(always)]
     fn prefetch(self, _: *const u8) {}
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn prefetch_far(self, address: *const u8) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has it, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
     #[inline(always)]
     fn splat(self, value: f32) -> Floats {
         [value; LANES]

@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::linear::{Job, STRIP, Sums};
+use super::linear::{Job, Sums};
 use super::simd::{LANES, Portable, Simd, Stored};
-use super::tile::{self, Operand, Product};
+use super::tile::{self, MAX_ROWS, Operand, Product};
 
 /// Up to this size, a strip of panels is fetched while the one before it is read.
 const SHORT_BYTES: usize = 64 << 10;
@@ -32,6 +32,11 @@ pub fn read_row<E: Stored>(panel: &[u8], lane: usize, values: &mut [f32]) {
     }
 }
 
+/// The most panels of a tile. A third one spares broadcasts, which slow AMD's multipliers.
+pub const fn widest<S: Simd>() -> usize {
+    if S::ACCUMULATORS >= 3 * MAX_ROWS { 3 } else { 2 }
+}
+
 pub fn multiply<S: Simd, E: Stored>(simd: S, job: &Job, sums: &mut Sums) {
     let mut product = Floats { job, sums, element: PhantomData::<E> };
     tile::compute(simd, job.rows.len(), 0..job.panels.len(), &mut product);
@@ -44,6 +49,8 @@ struct Floats<'a, E> {
 }
 
 impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
+    const WIDEST: usize = widest::<S>();
+
     #[inline(always)]
     fn tile<const M: usize, const P: usize>(
         &mut self,
@@ -59,8 +66,11 @@ impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
             let bytes = panels[first_panel + p];
             let panel = bytemuck::cast_slice::<_, [E; LANES]>(bytes);
             // A fixed distance would run from a short panel into its neighbour, which is read too.
-            let ahead =
-                if bytes.len() <= SHORT_BYTES { STRIP * bytes.len() } else { S::PREFETCH_BYTES };
+            let ahead = if bytes.len() <= SHORT_BYTES {
+                panels.len() * bytes.len()
+            } else {
+                S::PREFETCH_BYTES
+            };
             Operand { panel, upcoming: panel.as_ptr().wrapping_byte_add(ahead) }
         });
         let mut sums = [[simd.splat(0.0); P]; M];

@@ -31,7 +31,7 @@ pub struct Wanted<'a> {
 impl<S: Simd> Head<S> {
     pub fn new(head: &ops::Head, placement: &Placement<S>, pool: &Pool) -> Self {
         Self {
-            linear: Linear::head(head, placement),
+            linear: Linear::head(head, placement, pool),
             width: head.weight.rows,
             vocabulary: head.vocabulary,
             logits: Rows::new(0, head.weight.rows),

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
+use super::floats;
 use super::norm::normalise;
 use super::pool::{PerThread, Pool};
 use super::quantised::{CHUNK_VALUES, Chunk, quantise};
@@ -13,8 +14,10 @@ use super::simd::{LANES, Simd, padded};
 use super::weights::{Matrix, Placement, Weights};
 use crate::ops::{self, Element, Epilogue, Norm};
 
-/// The panels of one task. They stay in the core's cache while all rows pass by.
-pub const STRIP: usize = 2;
+/// The most panels of one task. They stay in the core's cache while all rows pass by.
+pub const STRIP: usize = 3;
+/// With fewer tasks for each thread, the wait for the last costs more than wide strips gain.
+const FEWEST_WIDE_TASKS: usize = 6;
 /// Rows between two epilogues: a multiple of every tile's height.
 const JOB_ROWS: usize = 48;
 /// Fewer rows than this are not worth another thread in work that is linear in their width.
@@ -80,19 +83,19 @@ fn job_of(row: usize, rows: usize) -> Range<usize> {
 }
 
 impl<S: Simd> Linear<S> {
-    pub fn new(op: &ops::Linear, placement: &Placement<S>) -> Self {
+    pub fn new(op: &ops::Linear, placement: &Placement<S>, pool: &Pool) -> Self {
         let matrices = op.weights.iter().map(|weight| placement.of(weight)).collect();
         let (mut norm, input_order) = (op.norm.clone(), op.input_order.clone());
         // The input is reordered as it is copied, which is before its norm.
         if let Some((norm, order)) = norm.as_mut().zip(input_order.as_ref()) {
             norm.weight = order.iter().map(|&column| norm.weight[column as usize]).collect();
         }
-        Self { input_order, ..Self::from_parts(norm, matrices, op.bias.clone(), op.epilogue) }
+        Self { input_order, ..Self::from_parts(norm, matrices, op.bias.clone(), op.epilogue, pool) }
     }
 
-    pub fn head(head: &ops::Head, placement: &Placement<S>) -> Self {
+    pub fn head(head: &ops::Head, placement: &Placement<S>, pool: &Pool) -> Self {
         let matrices = vec![placement.of(&head.weight)];
-        Self::from_parts(Some(head.norm.clone()), matrices, None, Epilogue::Store)
+        Self::from_parts(Some(head.norm.clone()), matrices, None, Epilogue::Store, pool)
     }
 
     fn from_parts(
@@ -100,13 +103,18 @@ impl<S: Simd> Linear<S> {
         matrices: Vec<Matrix<S>>,
         bias: Option<Vec<f32>>,
         epilogue: Epilogue,
+        pool: &Pool,
     ) -> Self {
         // A gate's task computes the same strip of the second matrix too.
         let with_own_columns = if epilogue == Epilogue::SiluGate { 1 } else { matrices.len() };
+        let panels: usize = matrices[..with_own_columns].iter().map(Matrix::panels).sum();
+        let has_many = panels >= STRIP * FEWEST_WIDE_TASKS * pool.threads();
         let (mut strips, mut first) = (Vec::new(), 0);
         for (index, matrix) in matrices.iter().enumerate().take(with_own_columns) {
-            for start in (0..matrix.panels()).step_by(STRIP) {
-                let panels = start..matrix.panels().min(start + STRIP);
+            let is_wide = has_many && !matches!(matrix.element, Element::Quant(_));
+            let width = if is_wide { floats::widest::<S>() } else { 2 };
+            for start in (0..matrix.panels()).step_by(width) {
+                let panels = start..matrix.panels().min(start + width);
                 let columns = first + start * LANES..first + matrix.rows.min(panels.end * LANES);
                 strips.push(Strip { matrix: index, panels, columns });
             }
@@ -157,6 +165,14 @@ impl<S: Simd> Linear<S> {
                     },
                 );
             }
+        });
+    }
+
+    /// Lets threads that are left waiting by the next job fetch the first of these weights.
+    pub fn announce(&self, pool: &mut Pool, weights: &Weights) {
+        pool.expect(self.strips.len(), |task| {
+            let Strip { matrix, panels, .. } = &self.strips[task];
+            weights.panel(&self.matrices[*matrix], panels.start).as_ptr()
         });
     }
 

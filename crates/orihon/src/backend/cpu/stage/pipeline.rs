@@ -62,7 +62,7 @@ impl<S: Simd> Pipeline<S> {
         Self {
             simd,
             embedding: program.embedding().map(|table| placement.of(table)),
-            body: program.ops.iter().filter_map(|op| compile(op, placement)).collect(),
+            body: program.ops.iter().filter_map(|op| compile(op, placement, pool)).collect(),
             head: program.head().map(|head| Head::new(head, placement, pool)),
             hidden_size: program.hidden_size,
             buffers: widths.map(|width| Rows::new(STEP_ROWS, width)),
@@ -111,11 +111,19 @@ impl<S: Simd> Pipeline<S> {
     fn run_body(&mut self, step: &Step, pool: &mut Pool, weights: &Weights, caches: &mut [Cache]) {
         let Self { simd, buffers, prepared, attention, .. } = self;
         let (simd, rows) = (*simd, step.rows());
+        let linears = self.body.iter().filter_map(|op| match op {
+            Compiled::Linear { linear, .. } => Some(linear),
+            _ => None,
+        });
+        let mut upcoming = linears.skip(1);
         for op in &self.body {
             match op {
                 Compiled::Linear { input, linear, output } => {
                     let input = &buffers[*input as usize];
                     linear.prepare(simd, pool, rows, |row| input.row(row), prepared);
+                    if let Some(next) = upcoming.next() {
+                        next.announce(pool, weights);
+                    }
                     linear.multiply(
                         simd,
                         pool,
@@ -181,11 +189,11 @@ impl<S: Simd> Pipeline<S> {
     }
 }
 
-fn compile<S: Simd>(op: &Op, placement: &Placement<S>) -> Option<Compiled<S>> {
+fn compile<S: Simd>(op: &Op, placement: &Placement<S>, pool: &Pool) -> Option<Compiled<S>> {
     match op {
         Op::Linear(op) => Some(Compiled::Linear {
             input: op.input,
-            linear: Linear::new(op, placement),
+            linear: Linear::new(op, placement, pool),
             output: op.output,
         }),
         Op::RopeAndStore(op) => Some(Compiled::RopeAndStore(op.clone())),

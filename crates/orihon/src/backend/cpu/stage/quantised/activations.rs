@@ -23,10 +23,12 @@ pub fn quantise<S: Simd>(simd: S, values: &[f32; CHUNK_VALUES]) -> Chunk {
     // Adding this rounds to a whole number, and leaves it in the lowest bits.
     const ROUNDER: f32 = 12_582_912.0;
     let mut chunk = Chunk::zeroed();
-    let [even, odd] = [0, 1].map(|first| std::array::from_fn(|pair| values[2 * pair + first]));
-    let (even, odd, mut widest) = (simd.load(&even), simd.load(&odd), simd.splat(1e-30));
-    for x in [even, odd, simd.add(even, odd)] {
-        widest = simd.max(simd.max(x, simd.sub(simd.splat(0.0), x)), widest);
+    let mut widest = simd.splat(1e-30);
+    for half in values.as_chunks().0 {
+        let single = simd.load(half);
+        for x in [single, simd.add(single, simd.swap_pairs(single))] {
+            widest = simd.max(simd.max(x, simd.sub(simd.splat(0.0), x)), widest);
+        }
     }
     chunk.scale = simd.highest(widest) / (MAX_PAIR - 1) as f32;
     let inverse = simd.splat(1.0 / chunk.scale);

@@ -105,9 +105,9 @@ impl<const Q: usize> Kernel<Q> {
     ) -> Unpacked<S> {
         let Layout { format, offsets, .. } = Self::LAYOUT;
         if format.groups.is_some() {
-            scale = simd.mul(scale, simd.load_i8(&read(chunk, G * LANES)));
+            scale = simd.mul(scale, simd.load_i8(bytes_at(chunk, G * LANES)));
             if format.offset.is_some() {
-                offset = simd.mul(offset, simd.load_i8(&read(chunk, offsets + G * LANES)));
+                offset = simd.mul(offset, simd.load_i8(bytes_at(chunk, offsets + G * LANES)));
             }
         }
         let lowest =
@@ -205,4 +205,10 @@ fn extract<S: Simd>(simd: S, chunk: &[u8], field: Field, step: usize, to: usize)
 #[inline(always)]
 fn read<T: bytemuck::Pod>(bytes: &[u8], at: usize) -> T {
     bytemuck::pod_read_unaligned(&bytes[at..][..size_of::<T>()])
+}
+
+/// A copy would be taken apart into bytes, and put together again one at a time.
+#[inline(always)]
+fn bytes_at(chunk: &[u8], at: usize) -> &[i8; LANES] {
+    bytemuck::from_bytes(&chunk[at..][..LANES])
 }
