@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::{EngineBuilder, KvType, Model, Quantization, Speculation};
+#[cfg(doc)]
+use crate::Request;
 use crate::checkpoint::{Download, GenerationDefaults};
 use crate::{Device, Result};
 

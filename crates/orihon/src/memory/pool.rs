@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::ledger::Ledger;
 use super::{Client, Statistics};
+#[cfg(feature = "cuda")]
 use crate::device::cuda::{self, Card, Gpu, GpuSpace};
 use crate::device::{AddressSpace, host};
-#[cfg(feature = "cuda")]
 use crate::lock::lock;
 use crate::{Device, Error, Result};
 

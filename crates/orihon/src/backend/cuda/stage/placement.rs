@@ -1,5 +1,6 @@
 //! The form and the place of each of a program's matrices on the GPU, in the order of their use.
 
+use std::slice::from_ref;
 use std::sync::Arc;
 
 use super::product::{BAND_ROWS, Matrix, PANEL_BYTES, Packing, Storage};
@@ -98,7 +99,7 @@ impl Placement {
             match op {
                 Op::Embed(table) => placement.add_table(table, target),
                 Op::Linear(linear) => placement.add_linear(linear, target),
-                Op::Head(head) if placement.of(&[head.weight.clone()]).next().is_none() => {
+                Op::Head(head) if placement.of(from_ref(&head.weight)).next().is_none() => {
                     placement.add_table(&head.weight, target);
                 }
                 _ => {}
@@ -150,7 +151,7 @@ impl Placement {
 
     fn add_table(&mut self, table: &Arc<Tensor>, target: Target) {
         let packed = Some(Storage::of(table, target)).filter(|s| matches!(s, Storage::Packed(_)));
-        self.add(packed.unwrap_or(Storage::Wide), std::slice::from_ref(table));
+        self.add(packed.unwrap_or(Storage::Wide), from_ref(table));
     }
 
     /// Only packed matrices can be multiplied apart, and then not those of a gate.
