@@ -25,6 +25,7 @@ from peers import FLASHINFER
 Rows = Iterable[tuple[str, float, float]]
 
 SECTIONS = ["dense", "fp8", "accuracy", "cpu", *FLASHINFER]
+CPU_ROUNDS = 11
 
 
 def ours(orihon: str, *flags: str) -> dict[str, float]:
@@ -44,6 +45,19 @@ def compare(own: dict[str, float], rows: Rows) -> None:
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}")
 
 
+def compare_on_cpu(orihon: str) -> None:
+    """Shows the middle round of several, since a shared processor's speed drifts."""
+    name, threads = "f32 causal n=4096 d=128", f"--threads={torch.get_num_threads()}"
+    rounds = [
+        (ours(orihon, "--device=cpu", threads, "--rows=f32")[name], peers.cpu_seconds())
+        for _ in range(CPU_ROUNDS)
+    ]
+    rounds.sort(key=lambda times: times[1] / times[0])
+    print("rounds:", *(f"{peer / own:.2f}" for own, peer in rounds))
+    own, peer = rounds[CPU_ROUNDS // 2]
+    compare({name: own}, [(name, peer, 1.2)])
+
+
 def run(orihon: str, section: str) -> None:
     def on_gpu(*rows: str) -> dict[str, float]:
         return ours(orihon, "--device=cuda", f"--rows={','.join(rows)}")
@@ -51,8 +65,7 @@ def run(orihon: str, section: str) -> None:
     if section == "accuracy":
         accuracy.compare(orihon)
     elif section == "cpu":
-        own = ours(orihon, "--device=cpu", f"--threads={torch.get_num_threads()}", "--rows=f32")
-        compare(own, [("f32 causal n=4096 d=128", peers.cpu_seconds(), 1.2)])
+        compare_on_cpu(orihon)
     elif section == "fp8":
         own = on_gpu("fp8", "decode 64x4096", "dense n=16384 d=128")
         rows = [

@@ -25,7 +25,7 @@ pub const SCALED_DIMENSIONS: usize = SCALED_PANELS * LANES;
 #[derive(Clone, Copy, Default)]
 pub struct Page<'a, E> {
     pub keys: &'a Panel<E>,
-    /// Their panels end to end.
+    /// From the start of its first panel.
     pub values: &'a Panel<E>,
     pub key_scales: &'a Panel<f16>,
     pub value_scales: &'a Panel<f16>,
@@ -34,6 +34,14 @@ pub struct Page<'a, E> {
 /// The blocks of a span. The methods must be `#[inline(always)]`.
 pub trait Blocks {
     type Element: Stored;
+    /// Whether each panel of values runs on through the following blocks.
+    const JOINED: bool = false;
+
+    /// The steps from the start of one panel of values to the next.
+    #[inline(always)]
+    fn pitch(&self) -> usize {
+        BLOCK_TOKENS
+    }
 
     fn page(&self, block: usize) -> Page<'_, Self::Element>;
 
@@ -149,10 +157,12 @@ impl<S: Simd, E: Stored, B: Blocks<Element = E>> Product<S> for Mix<'_, B> {
                 sums.iter_mut().zip(vectors).for_each(|(sum, vector)| *sum = simd.load(vector));
             }
         }
-        for block in blocks_of(&self.seen) {
+        let blocks = blocks_of(&self.seen);
+        for block in blocks.start..if B::JOINED { blocks.start + 1 } else { blocks.end } {
             let (page, start) = (self.blocks.page(block), block * BLOCK_TOKENS);
-            let depth = BLOCK_TOKENS.min(self.seen.end - start);
-            let mut left = std::array::from_fn(|m| &weights[m][start..][..BLOCK_TOKENS]);
+            let room = if B::JOINED { SPAN_TOKENS - start } else { BLOCK_TOKENS };
+            let depth = room.min(self.seen.end - start);
+            let mut left = std::array::from_fn(|m| &weights[m][start..][..room]);
             let mut scaled = [[0.0; LANES]; M];
             if E::SCALED {
                 // A tile's panels start at a multiple of their count, so they share a scale.
@@ -163,9 +173,9 @@ impl<S: Simd, E: Stored, B: Blocks<Element = E>> Product<S> for Mix<'_, B> {
                 left = scaled.each_ref().map(|row| &row[..]);
             }
             let right = std::array::from_fn(|p| {
-                let at = (first_panel + p) * BLOCK_TOKENS;
-                let [_, upcoming] = self.blocks.upcoming(block, at);
-                Operand { panel: &page.values[at..][..depth], upcoming }
+                let panel = first_panel + p;
+                let [_, upcoming] = self.blocks.upcoming(block, panel * BLOCK_TOKENS);
+                Operand { panel: &page.values[panel * self.blocks.pitch()..][..depth], upcoming }
             });
             tile::accumulate(simd, &mut sums, left, right);
         }

@@ -28,6 +28,11 @@ pub trait Upcoming: Copy {
     fn fetch<S: Simd>(self, simd: S, step: usize);
 }
 
+impl Upcoming for () {
+    #[inline(always)]
+    fn fetch<S: Simd>(self, _: S, _: usize) {}
+}
+
 /// Another panel, which need not be valid.
 impl<E> Upcoming for *const [E; LANES] {
     #[inline(always)]

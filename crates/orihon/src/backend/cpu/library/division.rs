@@ -7,9 +7,9 @@ use std::ops::Range;
 use super::span::SPAN_TOKENS;
 use crate::ops::attention::{Sequence, Variant};
 
-/// The queries of a task, for a batch with ever less work. Many of them pay for packing a span, and
-/// their rows still have to fit the second-level cache.
-const TASK_ROWS: [usize; 5] = [192, 96, 48, 24, 12];
+/// The queries of a task, for a batch with ever less work. Many of them pay for packing a span,
+/// until their own rows outgrow the caches.
+const TASK_ROWS: [usize; 6] = [384, 192, 96, 48, 24, 12];
 /// A task is split by spans if it has more than a thread's share of the work divided by this.
 const SHARES: usize = 4;
 

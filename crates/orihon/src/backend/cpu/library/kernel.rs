@@ -7,7 +7,7 @@ use super::division::Task;
 use super::pack::Source;
 use super::rows::Rows;
 use super::simd::{LANES, Simd};
-use super::span::{self, BLOCK_TOKENS, SPAN_BLOCKS, SPAN_TOKENS};
+use super::span::{self, BLOCK_TOKENS, SPAN_TOKENS};
 use super::sweep::Sweep;
 use super::{bend, numbers, partial};
 use crate::ops::attention::{Operands, Variant, View};
@@ -33,14 +33,14 @@ pub struct Scratch {
 impl Scratch {
     pub fn new(variant: &Variant) -> Self {
         let width = partial::width(variant.value_size);
-        let widest = variant.key_size.max(variant.value_size).next_multiple_of(LANES);
+        let panels = variant.key_size.max(variant.value_size).div_ceil(LANES);
         Self {
             queries: Rows::new(0, variant.key_size),
             scores: Rows::new(0, SPAN_TOKENS),
             partials: Rows::new(0, width),
             totals: Rows::new(0, width),
             visible: Vec::new(),
-            packed: Rows::new(SPAN_BLOCKS * widest, LANES),
+            packed: Rows::new((SPAN_TOKENS + 1) * panels, LANES),
         }
     }
 

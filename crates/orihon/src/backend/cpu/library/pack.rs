@@ -23,8 +23,10 @@ pub struct Source<'a> {
 pub struct Packed<'a> {
     pub vectors: &'a Panel<f32>,
     pub first_block: usize,
-    /// The vectors of one block.
-    pub length: usize,
+    /// The vectors of a block's keys. Zero for values.
+    pub key_size: usize,
+    /// From one panel of values to the next. Each runs through all the blocks. Zero for keys.
+    pub pitch: usize,
 }
 
 /// Blocks of one head's rows. They are fetched during the products: pages are too scattered for the
@@ -36,35 +38,48 @@ pub struct Later<'a> {
     number_bytes: usize,
 }
 
-/// One of those blocks. The steps of a product go down its rows, [`STRIP`] columns at a time.
+/// Those blocks from one on. The steps of a product go down its rows, [`STRIP`] columns at a time.
 #[derive(Clone, Copy)]
 struct LaterBlock<'a> {
-    rows: Option<&'a [usize; BLOCK_TOKENS]>,
-    offset: usize,
-    number_bytes: usize,
+    later: Later<'a>,
+    block: usize,
     first_step: usize,
+    /// Whether the steps go on to the same columns of the next block, as those of values do.
+    joined: bool,
 }
 
 impl Blocks for Packed<'_> {
     type Element = f32;
+    const JOINED: bool = true;
 
     #[inline(always)]
-    fn page(&self, block: usize) -> Page<'_, f32> {
-        let own = &self.vectors[(block - self.first_block) * self.length..][..self.length];
-        Page { keys: own, values: own, ..Page::default() }
+    fn pitch(&self) -> usize {
+        self.pitch
     }
 
     #[inline(always)]
-    fn upcoming(&self, block: usize, step: usize) -> [impl Upcoming; 2] {
-        let own =
-            self.vectors.as_ptr().wrapping_add((block - self.first_block) * self.length + step);
-        [own.wrapping_add(LANES), own.wrapping_add(self.length)]
+    fn page(&self, block: usize) -> Page<'_, f32> {
+        let block = block - self.first_block;
+        let keys = &self.vectors[block * self.key_size..][..self.key_size];
+        Page { keys, values: &self.vectors[block * BLOCK_TOKENS..], ..Page::default() }
+    }
+
+    /// The processor foresees these reads, which go straight through memory.
+    #[inline(always)]
+    fn upcoming(&self, _: usize, _: usize) -> [impl Upcoming; 2] {
+        [(); 2]
     }
 }
 
 /// With the rows that will be packed in their place.
 impl Blocks for (Packed<'_>, Later<'_>) {
     type Element = f32;
+    const JOINED: bool = true;
+
+    #[inline(always)]
+    fn pitch(&self) -> usize {
+        self.0.pitch()
+    }
 
     #[inline(always)]
     fn page(&self, block: usize) -> Page<'_, f32> {
@@ -73,9 +88,9 @@ impl Blocks for (Packed<'_>, Later<'_>) {
 
     #[inline(always)]
     fn upcoming(&self, block: usize, first_step: usize) -> [impl Upcoming; 2] {
-        let (packed, Later { blocks, offset, number_bytes }) = *self;
-        let rows = blocks.get(block - packed.first_block);
-        [LaterBlock { rows, offset, number_bytes, first_step }; 2]
+        let (later, block) = (self.1, block - self.0.first_block);
+        let keys = LaterBlock { later, block, first_step, joined: false };
+        [keys, LaterBlock { joined: true, ..keys }]
     }
 }
 
@@ -83,11 +98,16 @@ impl Upcoming for LaterBlock<'_> {
     #[inline(always)]
     fn fetch<S: Simd>(self, simd: S, step: usize) {
         const ROWS: usize = UNROLL * BLOCK_TOKENS / STRIP;
-        let (Some(rows), step) = (self.rows, self.first_step + step) else { return };
-        let offset = self.offset + step / STRIP * STRIP * self.number_bytes;
+        let Later { blocks, offset, number_bytes } = self.later;
+        let (block, step) = match self.joined {
+            true => (self.block + step / BLOCK_TOKENS, self.first_step + step % BLOCK_TOKENS),
+            false => (self.block, self.first_step + step),
+        };
+        let Some(rows) = blocks.get(block) else { return };
+        let offset = offset + step / STRIP * STRIP * number_bytes;
         for row in rows.as_chunks::<ROWS>().0[step % STRIP / UNROLL] {
             simd.prefetch_far(std::ptr::without_provenance(row + offset));
-            if self.number_bytes > 2 {
+            if number_bytes > 2 {
                 simd.prefetch_far(std::ptr::without_provenance(row + offset + 2 * STRIP));
             }
         }
@@ -151,6 +171,8 @@ impl<'a> Source<'a> {
         };
     }
 
+    /// Writes a step for each row, to panels that lie `pitch` steps apart.
+    ///
     /// # Safety
     /// As for [`keys`](Self::keys).
     pub unsafe fn values<S: Simd>(
@@ -158,10 +180,9 @@ impl<'a> Source<'a> {
         simd: S,
         head: usize,
         block: usize,
-        panels: &mut Panel<f32>,
+        (panels, pitch): (&mut Panel<f32>, usize),
     ) {
-        let (squares, rest) =
-            panels.as_chunks_mut::<LANES>().0.split_at_mut(self.view.shape[3] / LANES);
+        let whole = self.view.shape[3] / LANES;
         with_stored!(self.view, E => simd.enable(
             #[inline(always)]
             || {
@@ -169,17 +190,22 @@ impl<'a> Source<'a> {
                 let offset = head * self.view.strides[2];
                 for (row, address) in rows.iter().enumerate() {
                     let mut address = address + offset;
-                    for square in &mut *squares {
+                    for panel in 0..whole {
                         // SAFETY: the caller's promise, and these sixteen columns exist.
                         let numbers = unsafe { at::<E>(address) };
-                        square[row] = simd.to_array(numbers::widen(simd, numbers, scale));
+                        panels[panel * pitch + row] =
+                            simd.to_array(numbers::widen(simd, numbers, scale));
                         address += size_of::<[E; LANES]>();
                     }
                 }
             },
         ));
         // SAFETY: the caller's promise.
-        unsafe { self.last_columns(simd, head, block, |row, numbers| rest[0][row] = numbers) };
+        unsafe {
+            self.last_columns(simd, head, block, |row, numbers| {
+                panels[whole * pitch + row] = numbers
+            })
+        };
     }
 
     /// Gives `put` each row's columns after the last whole vector, if there are any.

@@ -35,7 +35,7 @@ impl<S: Simd> Sweep<'_, S> {
         queries: &Rows,
         scores: &mut Rows,
     ) {
-        let length = parts.iter().map(|part| part.view.shape[3]).sum();
+        let key_size = parts.iter().map(|part| part.view.shape[3]).sum();
         for (blocks, head, first_row) in self.pieces() {
             let mut at = 0;
             for block in blocks.clone() {
@@ -49,7 +49,8 @@ impl<S: Simd> Sweep<'_, S> {
                 all if blocks.end == all.end => values.later(head, all.start),
                 _ => parts[0].later(head, blocks.end),
             };
-            let packed = Packed { vectors: self.vectors, first_block: blocks.start, length };
+            let packed =
+                Packed { vectors: self.vectors, first_block: blocks.start, key_size, pitch: 0 };
             for (tile, seen) in self.tiles(&blocks) {
                 let (first, last) = (first_row + tile.start, first_row + tile.end - 1);
                 let rows: [_; MAX_ROWS] = std::array::from_fn(|m| queries.row(last.min(first + m)));
@@ -75,21 +76,24 @@ impl<S: Simd> Sweep<'_, S> {
         weights: &Rows,
         partials: &mut Rows,
     ) {
-        let length = values.view.shape[3].next_multiple_of(LANES);
         for (blocks, head, first_row) in self.pieces() {
-            for (block, panels) in blocks.clone().zip(self.vectors.chunks_mut(length)) {
+            // An odd pitch puts a row's pieces in different cache sets.
+            let pitch = blocks.len() * BLOCK_TOKENS + 1;
+            for (index, block) in blocks.clone().enumerate() {
+                let panels = &mut self.vectors[index * BLOCK_TOKENS..];
                 // SAFETY: the caller's promise.
-                unsafe { values.values(self.simd, head, block, panels) };
+                unsafe { values.values(self.simd, head, block, (panels, pitch)) };
             }
             let later = match next {
                 Some(keys) if blocks.end == SPAN_BLOCKS => keys.later(head, 0),
                 _ => values.later(head, blocks.end),
             };
-            let packed = Packed { vectors: self.vectors, first_block: blocks.start, length };
+            let packed =
+                Packed { vectors: self.vectors, first_block: blocks.start, key_size: 0, pitch };
             for (tile, seen) in self.tiles(&blocks) {
                 let (first_row, resume) =
                     (first_row + tile.start, self.seen(&tile).start < seen.start);
-                let (count, panels) = (tile.len(), 0..length / LANES);
+                let (count, panels) = (tile.len(), 0..values.view.shape[3].div_ceil(LANES));
                 if tile.end == self.visible.len() {
                     let blocks = &(packed, later);
                     let mut mix = Mix { weights, blocks, seen, partials, first_row, resume };
