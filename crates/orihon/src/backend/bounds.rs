@@ -1,27 +1,36 @@
 //! The check that stands between a step and the kernels, which trust their indices.
 
-use crate::ops::{Entry, Input, Limits, MAX_TOP_LOGPROBS, Output, Pick, Program, Selection, Step};
+use crate::ops::{
+    Entry, Input, Keeping, Limits, Lookup, MAX_TOP_LOGPROBS, Op, Output, Pick, Program, Selection,
+    Step,
+};
 use crate::{Error, Result};
 
 /// The sizes that a stage's steps must keep to.
 pub struct Bounds {
     pub limits: Limits,
     hidden_size: usize,
-    groups: usize,
+    groups: Vec<Keeping>,
     embedding_rows: Option<usize>,
     vocabulary: Option<usize>,
+    pools: bool,
     /// For each entry of the last step admitted, whether it picks a token.
     picking: Vec<bool>,
 }
 
 impl Bounds {
     pub fn new(program: &Program, limits: Limits) -> Self {
+        let positions = program.ops.iter().filter_map(|op| match op {
+            Op::Embed(op) if op.by == Lookup::Position => Some(op.table.rows),
+            _ => None,
+        });
         Self {
-            limits,
+            limits: Limits { context: positions.fold(limits.context, usize::min), ..limits },
             hidden_size: program.hidden_size,
-            groups: program.groups.len(),
+            groups: program.groups.iter().map(|group| group.keeping()).collect(),
             embedding_rows: program.embedding().map(|table| table.rows),
             vocabulary: program.head().map(|head| head.vocabulary),
+            pools: program.pool().is_some(),
             picking: Vec::new(),
         }
     }
@@ -63,10 +72,16 @@ impl Bounds {
 
     fn check_blocks(&self, entry: &Entry) -> Result<(), &'static str> {
         let needed = entry.end().div_ceil(self.limits.block_tokens);
-        require(entry.blocks.len() == self.groups, "one block table is needed for each group")?;
-        entry.blocks.iter().try_for_each(|table| {
+        require(
+            entry.blocks.len() == self.groups.len(),
+            "one block table is needed for each group",
+        )?;
+        let mut tables = entry.blocks.iter().zip(&self.groups).zip(self.limits.blocks.iter());
+        tables.try_for_each(|((table, &keeping), blocks)| {
+            require(keeping != Keeping::Nothing || entry.position == 0, "a sequence is in parts")?;
+            let needed = if keeping == Keeping::State { 2 } else { needed };
             require(table.len() == needed, "a block table has the wrong length")?;
-            require(table.iter().all(|&b| (b as usize) < self.limits.blocks), "unknown block")
+            require(table.iter().all(|&b| (b as usize) < blocks), "unknown block")
         })
     }
 
@@ -78,6 +93,7 @@ impl Bounds {
             }
             (Output::Picks(picks), None) if picks.is_empty() => Ok(()),
             (Output::Hidden, None) => Ok(()),
+            (Output::Pooled, None) if self.pools => Ok(()),
             _ => Err("the program gives another kind of output"),
         }
     }

@@ -5,7 +5,7 @@ pub(super) use super::cuda;
 use super::shared::Shared;
 use super::{Needs, cpu};
 use crate::memory::{Client, Pool};
-use crate::ops::{Element, Limits, Move, Outcome, Program, Question, Step};
+use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Question, Step};
 use crate::{Device, Result};
 
 /// Opens `device`. `Auto` says why it passes over a GPU.
@@ -63,6 +63,11 @@ pub trait Backend: Send + Sync {
     /// About what recomputing a byte of cache costs, where waking a byte of weights costs one.
     fn prefix_cost(&self) -> f64;
 
+    /// Something in `program` that it has no kernel for.
+    fn lacks(&self, _: &Program) -> Option<&'static str> {
+        None
+    }
+
     /// A stage that is asleep, and has only reserved its addresses.
     fn prepare(&self, program: &Program, options: &StageOptions) -> Result<Box<dyn Stage>>;
 }
@@ -104,7 +109,7 @@ pub trait Stage: Send {
 
     /// Takes from the pool all that it needs to be awake with a cache of this many blocks, or
     /// nothing. It is quick.
-    fn claim(&mut self, blocks: usize) -> Result<()>;
+    fn claim(&mut self, blocks: Counts) -> Result<()>;
 
     /// Fills what it claimed. If `hurried`, some of that may be left to overlap the next step.
     fn wake(&mut self, hurried: bool) -> Result<()>;
@@ -121,7 +126,7 @@ pub trait Stage: Send {
 
     /// Moves blocks, and then keeps memory behind the first `blocks` of each group and no others.
     /// If there is none for them, nothing changes.
-    fn resize_cache(&mut self, blocks: usize, moves: &[Move]) -> Result<()>;
+    fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()>;
 
     /// Starts a step. If this fails, the step has not run and is not to be waited for.
     fn submit(&mut self, step: &Step) -> Result<()>;

@@ -34,6 +34,37 @@ impl Json {
         Self { spellings, ..Self::new(self.origin.clone(), fields) }
     }
 
+    /// With the fields of the object `defaults` where it has none, not even a null.
+    pub fn or(&self, defaults: Value) -> Self {
+        let mut filled = self.with(defaults);
+        filled.fields.extend(self.fields.clone());
+        filled
+    }
+
+    /// With the fields of the object `changes` in the place of its own.
+    pub fn with(&self, changes: Value) -> Self {
+        let mut changed = self.clone();
+        changed.fields.extend(changes.as_object().cloned().unwrap_or_default());
+        changed
+    }
+
+    /// With the first field of each pair, if it has that, in the place of the second. Messages name
+    /// the first.
+    pub fn replaced(&self, pairs: &[(&str, &str)]) -> Self {
+        let mut changed = self.clone();
+        for (own, usual) in pairs {
+            let Some(value) = self.value(own) else { continue };
+            changed.fields.insert(usual.to_string(), value.clone());
+            changed.spellings.insert(format!("{}{usual}", self.prefix), self.spelling(own));
+        }
+        changed
+    }
+
+    /// The same, but only where it lacks the second.
+    pub fn aliased(&self, pairs: &[(&str, &str)]) -> Self {
+        self.replaced(&Vec::from_iter(pairs.iter().copied().filter(|(_, usual)| !self.has(usual))))
+    }
+
     pub(super) fn parse(document: &Document) -> Result<Self> {
         let fields = serde_json::from_str(&document.text)
             .map_err(|error| document.fault(format!("is not a valid JSON object: {error}")))?;
@@ -42,8 +73,12 @@ impl Json {
 
     /// The file and the field, for messages.
     pub fn place(&self, key: &str) -> String {
+        format!("{}: {}", self.origin, self.spelling(key))
+    }
+
+    fn spelling(&self, key: &str) -> String {
         let key = format!("{}{key}", self.prefix);
-        format!("{}: {}", self.origin, self.spellings.get(&key).unwrap_or(&key))
+        self.spellings.get(&key).cloned().unwrap_or(key)
     }
 
     pub fn fault(&self, key: &str, problem: impl Display) -> Error {
@@ -101,8 +136,32 @@ impl Json {
 
     /// A whole number from 1 to `most`.
     pub fn size(&self, key: &str, most: usize) -> Result<Option<usize>> {
-        let valid = |number: f64| number.fract() == 0.0 && (1.0..=most as f64).contains(&number);
-        let size = self.number(key, format_args!("a whole number from 1 to {most}"), valid)?;
+        self.whole(key, 1, most)
+    }
+
+    pub fn required_size(&self, key: &str, most: usize) -> Result<usize> {
+        self.size(key, most)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A whole number from 0 to `most`.
+    pub fn count(&self, key: &str, most: usize) -> Result<Option<usize>> {
+        self.whole(key, 0, most)
+    }
+
+    fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
+        let valid = |n: f64| n.fract() == 0.0 && (least as f64..=most as f64).contains(&n);
+        let size =
+            self.number(key, format_args!("a whole number from {least} to {most}"), valid)?;
         Ok(size.map(|size| size as usize))
+    }
+
+    /// Refuses any value but the `supported` one.
+    pub fn only(&self, key: &str, supported: Value) -> Result<()> {
+        match self.value(key).filter(|&value| *value != supported) {
+            Some(other) => {
+                Err(self.fault(key, format!("is {other}; only {supported} is supported")))
+            }
+            None => Ok(()),
+        }
     }
 }

@@ -45,7 +45,7 @@ pub struct Stored {
     pub file: Arc<File>,
     pub path: PathBuf,
     pub offset: u64,
-    /// The size of a head, if the rows are in the order of [`Source::Paired`].
+    /// The size of a head, if the rows are in the order of [`paired_place`].
     pub paired_head: Option<usize>,
 }
 
@@ -79,10 +79,28 @@ impl Weights {
             return Err(self.fault(name, problem));
         }
         let (stored, paired_head) = self.take(name, &[rows, columns], None)?;
-        let Some(head_size) = paired_head else { return Ok(stored.into()) };
-        let (name, element) = (stored.name.clone(), stored.element);
-        let source = Source::Paired { stored: stored.into(), head_size };
-        Ok(Arc::new(Tensor { name, element, rows, columns, source }))
+        let stored = Arc::new(stored);
+        let Some(head_size) = paired_head else { return Ok(stored) };
+        Ok(stored.select((0..rows).map(|row| paired_place(row, head_size))))
+    }
+
+    /// Values of any shape, as rows of the last axis.
+    pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Arc<Tensor>> {
+        self.floats(name, shape).map(Arc::new)
+    }
+
+    /// Several matrices in MXFP4, one below the other.
+    pub fn mxfp4(&mut self, name: &str, [count, rows, columns]: [usize; 3]) -> Result<Arc<Tensor>> {
+        let [codes, exponents] = ["blocks", "scales"].map(|part| format!("{name}_{part}"));
+        if !columns.is_multiple_of(32) {
+            return Err(
+                self.fault(&codes, format!("has {columns} inputs, which is no multiple of 32"))
+            );
+        }
+        let codes = self.codes(&codes, Dtype::U8, &[count, rows, columns / 32, 16])?;
+        let exponents = self.codes(&exponents, Dtype::U8, &[count, rows, columns / 32])?;
+        let codes = Tensor { rows: count * rows, columns: columns / 2, ..codes };
+        Ok(Tensor::mxfp4(codes.into(), exponents.into()))
     }
 
     pub fn vector(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
@@ -157,7 +175,7 @@ impl Weights {
                     Some((wanted, found)) if wanted != found => {
                         Err(format!("{found}, not {wanted}"))
                     }
-                    Some((Dtype::F8_E4M3, _)) => Ok(Element::Fp8),
+                    Some((Dtype::F8_E4M3 | Dtype::U8, _)) => Ok(Element::Fp8),
                     Some(_) => Ok(Element::F32),
                 };
                 let element = element.map_err(|other| fault(format!("has type {other}")))?;

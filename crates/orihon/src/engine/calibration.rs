@@ -21,5 +21,5 @@ pub fn step(
     tokens.resize(tokens.len().clamp(1, limits.context.min(limits.step_rows)), 0);
     let blocks = vec![Vec::from_iter(0..tokens.len().div_ceil(limits.block_tokens) as u32); groups];
     let (input, output) = (Input::Tokens(tokens), Output::Picks(Vec::new()));
-    Ok(Step { entries: vec![Entry { position: 0, input, blocks, output }] })
+    Ok(Step { entries: vec![Entry::new(0, input, blocks, output)] })
 }

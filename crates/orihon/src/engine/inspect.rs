@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::{KvType, ModelBuilder, Quantization};
 use crate::checkpoint::Fetch;
 use crate::model::{self, Architecture};
-use crate::ops::Element;
+use crate::ops::{Element, Keeping};
 use crate::{Result, text};
 
 /// What a checkpoint is, and the memory that it needs.
@@ -31,7 +31,7 @@ pub struct Description {
     pub context: usize,
     /// The format that the cache is sized for.
     pub kv_type: KvType,
-    /// The cache for one token, in all layers.
+    /// The cache for one token, in all layers that keep keys.
     pub token_bytes: usize,
     /// Where its chat template is, if it has one.
     pub chat_template: Option<String>,
@@ -42,7 +42,7 @@ pub struct Description {
 /// Checks all that loading would check before it opens a device. It downloads no weights.
 pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     let checkpoint = builder.open(Fetch::NoWeights)?;
-    let Architecture { family, context, mut program } = model::build(&checkpoint)?;
+    let Architecture { family, layers, context, mut program, .. } = model::build(&checkpoint)?;
     if let Some(Quantization(element)) = builder.quantization {
         model::quantise(&mut program, element)?;
     }
@@ -62,13 +62,14 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     formats.sort_by_key(|(name, bytes)| (Reverse(*bytes), name.clone()));
 
     let kv_type = builder.kv_type.unwrap_or(KvType::F16);
-    let groups = program.groups.iter();
+    let groups = program.groups.iter().filter(|group| group.keeping() != Keeping::State);
     let head = |size: usize| size.next_multiple_of(kv_type.0.block_values());
-    let values = groups.clone().map(|g| 2 * g.layers * g.kv_heads * head(g.head_size)).sum();
+    let values =
+        groups.map(|g| g.layers * g.kv_heads * (head(g.head_size) + head(g.value_size()))).sum();
     Ok(Description {
         path: checkpoint.path().map(PathBuf::from),
         family,
-        layers: groups.map(|group| group.layers).sum(),
+        layers,
         parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
         formats,
         widened_bytes: (bytes.contains_key(&Element::Fp8))

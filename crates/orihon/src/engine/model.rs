@@ -9,7 +9,7 @@ use super::driver::Seat;
 use super::request::{Prompt, within};
 use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request};
 use crate::checkpoint::GenerationDefaults;
-use crate::ops::random;
+use crate::ops::{Manner, random};
 use crate::schedule::Job;
 use crate::text::{ChatTemplate, Message, Role, Tokenizer};
 use crate::{Error, ErrorKind, Result};
@@ -29,6 +29,8 @@ pub(super) struct Loaded {
     pub template: Option<ChatTemplate>,
     pub defaults: GenerationDefaults,
     pub stop_tokens: Vec<u32>,
+    /// The longest prompt that takes LongRoPE's short factors.
+    pub short_prompt: Option<usize>,
     pub seat: Seat,
 }
 
@@ -154,8 +156,11 @@ impl Model {
         self.check_tokens("the prompt", prompt.iter().copied())?;
         let wanted = request.max_tokens.or(self.0.defaults.max_tokens).unwrap_or(usize::MAX);
         let room = self.room_after(prompt.len(), request.room.max(wanted.min(1)))?;
+        let long_rope = self.0.short_prompt.is_some_and(|most| prompt.len() > most);
         Ok(Job {
             prompt: prompt.into(),
+            manner: Manner { long_rope, second_text: None },
+            pools: false,
             max_tokens: wanted.min(room),
             sampling: request.sampling(&self.0.defaults),
             seed: request

@@ -6,6 +6,7 @@ use super::model::{Loaded, Model};
 use super::request::within;
 use super::{
     Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, calibration,
+    speculation,
 };
 use crate::backend::StageOptions;
 use crate::checkpoint::{Checkpoint, Fetch};
@@ -29,7 +30,8 @@ impl ModelBuilder {
             return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
         }
         let checkpoint = self.open(self.fetch())?;
-        let Architecture { family, context, mut program } = model::build(&checkpoint)?;
+        let Architecture { family, context, short_prompt, mut program, .. } =
+            model::build(&checkpoint)?;
         within("the maximum context of this model", self.max_context, 2..=context)?;
         let ceiling = self.context_ceiling.unwrap_or(context);
         require!(ceiling >= 2, "the maximum context must be at least 2 tokens, not {ceiling}");
@@ -61,6 +63,11 @@ impl ModelBuilder {
             cache_cap: self.cache_cap,
             ..StageOptions::within(&engine.pool, &engine.host_pool, engine.ceiling.highest())?
         };
+        if self.speculation.is_some() {
+            speculation::check_reversible(&program).map_err(|cause| {
+                Error::invalid(format!("{} cannot speculate: {cause}", self.name))
+            })?;
+        }
         let stage = backend.prepare(&program, &options)?;
         let stage = self.with_draft(stage, &**backend, &options, &tokenizer, vocabulary)?;
         let (limits, needs) = (stage.limits(), stage.needs().clone());
@@ -93,7 +100,15 @@ impl ModelBuilder {
         }
         let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
         let tokenizer = tokenizer.into();
-        Ok(Model::new(Loaded { info, tokenizer, template, defaults, stop_tokens, seat }))
+        Ok(Model::new(Loaded {
+            info,
+            tokenizer,
+            template,
+            defaults,
+            stop_tokens,
+            short_prompt,
+            seat,
+        }))
     }
 
     pub(super) fn fetch(&self) -> Fetch {

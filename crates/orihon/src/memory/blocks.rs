@@ -70,12 +70,13 @@ impl BlockStore {
         starts.try_for_each(|start| self.region.commit(start..start + slab_bytes))
     }
 
-    /// Keeps memory behind the first `blocks` of each store and no others, or changes none.
-    pub fn resize_all<'a>(stores: impl Iterator<Item = &'a mut Self>, blocks: usize) -> Result<()> {
-        let mut stores = Vec::from_iter(stores.map(|store| (store.leading, store)));
-        let outcome = stores.iter_mut().try_for_each(|(_, store)| store.resize(blocks));
+    /// Keeps memory behind so many leading blocks of each store and no others, or changes none.
+    pub fn resize_all<'a>(stores: impl Iterator<Item = (&'a mut Self, usize)>) -> Result<()> {
+        let mut stores =
+            Vec::from_iter(stores.map(|(store, blocks)| (store.leading, blocks, store)));
+        let outcome = stores.iter_mut().try_for_each(|(_, blocks, store)| store.resize(*blocks));
         if outcome.is_err() {
-            stores.iter_mut().try_for_each(|(before, store)| store.resize(*before))?;
+            stores.iter_mut().try_for_each(|(before, _, store)| store.resize(*before))?;
         }
         outcome
     }
@@ -111,7 +112,7 @@ mod tests {
         let layout = BlockLayout::new(1 << 20, 4096, 2 << 20);
         let mut stores = [(); 2].map(|()| BlockStore::new(&client, layout, 100).unwrap());
         let sizes = [3, 5, 1].map(|blocks| {
-            let fits = BlockStore::resize_all(stores.iter_mut(), blocks).is_ok();
+            let fits = BlockStore::resize_all(stores.iter_mut().zip([blocks; 2])).is_ok();
             (fits, stores.each_ref().map(|store| store.committed_bytes() >> 20))
         });
         assert_eq!(sizes, [(true, [4, 4]), (false, [4, 4]), (true, [2, 2])]);

@@ -1,80 +1,89 @@
-//! Where a checkpoint keeps its language model, which may sit inside a multimodal one.
+//! Where a checkpoint keeps its language model, which may sit inside a multimodal one, and the two
+//! ends of that model.
 
 use std::sync::Arc;
 
+use serde_json::json;
+
+use super::assembly::Assembly;
 use crate::Result;
-use crate::checkpoint::{Json, Weights};
-use crate::ops::Tensor;
+use crate::checkpoint::Json;
+use crate::ops::{Head, Op, Tensor};
 
-/// Multimodal models that treat text exactly as the language model inside them does.
-const WRAPPERS: [&str; 2] = ["llava", "mistral3"];
-const IMAGE_PARTS: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
-
-const LAYOUTS: [Layout; 3] = [
-    Layout { body: "model", head: "lm_head.weight" },
-    Layout { body: "language_model.model", head: "language_model.lm_head.weight" },
-    Layout { body: "model.language_model", head: "lm_head.weight" },
+/// Multimodal models that treat text exactly as the language model inside them does, and whether
+/// each ties its head unless it says otherwise.
+const WRAPPERS: [(&str, bool); 6] = [
+    ("gemma3", true),
+    ("gemma4", true),
+    ("llava", false),
+    ("mistral3", true),
+    ("qwen3_5", false),
+    ("qwen3_5_moe", false),
 ];
+const OTHER_SENSES: [&str; 6] = [
+    "vision_tower",
+    "multi_modal_projector",
+    "visual",
+    "embed_vision",
+    "audio_tower",
+    "embed_audio",
+];
+
+/// What the names of a decoder's tensors begin with, but for its head.
+pub const BODIES: [&str; 3] = ["model.", "language_model.model.", "model.language_model."];
 
 /// The language model's config, if `config` is that of a multimodal model whose text we can run.
 pub fn language_model(config: &Json) -> Result<Option<Json>> {
-    let Some(name) = config.get::<String>("model_type")?.filter(|n| WRAPPERS.contains(&&**n))
+    let name = config.get::<String>("model_type")?;
+    let Some((name, ties)) = WRAPPERS.iter().find(|wrapper| name.as_deref() == Some(wrapper.0))
     else {
         return Ok(None);
     };
-    tracing::info!("loading the language model of this {name} checkpoint, without its vision");
-    config.child("text_config")?.ok_or_else(|| config.missing("text_config")).map(Some)
+    tracing::info!("loading only the language model of this {name} checkpoint");
+    let inner = config.child("text_config")?.ok_or_else(|| config.missing("text_config"))?;
+    let ties = config.get("tie_word_embeddings")?.unwrap_or(*ties);
+    Ok(Some(if ties { inner.with(json!({"tie_word_embeddings": true})) } else { inner }))
 }
 
-pub fn wrapper_ties(config: &Json) -> Result<bool> {
-    let by_default = config.value("model_type").is_some_and(|name| name == "mistral3");
-    Ok(config.get("tie_word_embeddings")?.unwrap_or(by_default))
+/// What the tensors for images and sound begin with.
+pub fn other_senses() -> impl Iterator<Item = String> {
+    OTHER_SENSES.iter().flat_map(|part| [format!("{part}."), format!("model.{part}.")])
 }
 
-/// The names of a language model's tensors.
-pub struct Layout {
-    /// The prefix of all but the head.
-    pub body: &'static str,
-    head: &'static str,
-}
-
-impl Layout {
-    pub fn of(weights: &Weights) -> &'static Self {
-        let is_used = |layout: &&Self| weights.stores(&format!("{}.norm.weight", layout.body));
-        LAYOUTS.iter().find(is_used).unwrap_or(&LAYOUTS[0])
+/// The embedding table of this module, and the head. A tied pair is stored as either of the two,
+/// or as both.
+pub fn table_and_head(
+    a: &mut Assembly,
+    module: &str,
+    rows: usize,
+    tied: bool,
+) -> Result<[Arc<Tensor>; 2]> {
+    let outer = if a.body() == BODIES[1] { "language_model." } else { "" };
+    let (table_name, head_name) =
+        (&a.name(&format!("{module}.weight")), &format!("{outer}lm_head.weight"));
+    let (columns, weights) = (a.hidden(), &mut a.weights);
+    let (has_table, has_head) = (weights.stores(table_name), weights.stores(head_name));
+    if tied && !(has_table && has_head) {
+        let both = weights.matrix(if has_head { head_name } else { table_name }, rows, columns)?;
+        return Ok([both.clone(), both]);
     }
-
-    /// Whether a tensor may go unused.
-    pub fn is_spare(&self, name: &str) -> bool {
-        let part = name.strip_prefix("model.").unwrap_or(name);
-        let is_image_part = IMAGE_PARTS.iter().any(|prefix| part.starts_with(prefix));
-        name.ends_with("rotary_emb.inv_freq") || (self.body != LAYOUTS[0].body && is_image_part)
-    }
-
-    /// The embedding table and the head. A tied pair is stored as either of the two, or as both.
-    pub fn table_and_head(
-        &self,
-        weights: &mut Weights,
-        [rows, columns]: [usize; 2],
-        tied: bool,
-    ) -> Result<[Arc<Tensor>; 2]> {
-        let table_name = &format!("{}.embed_tokens.weight", self.body);
-        let (has_table, has_head) = (weights.stores(table_name), weights.stores(self.head));
-        if tied && !(has_table && has_head) {
-            let both =
-                weights.matrix(if has_head { self.head } else { table_name }, rows, columns)?;
-            return Ok([both.clone(), both]);
+    let table = weights.matrix(table_name, rows, columns)?;
+    let head = weights.matrix(head_name, rows, columns)?;
+    if tied {
+        if are_equal(&table, &head)? {
+            return Ok([table.clone(), table]);
         }
-        let table = weights.matrix(table_name, rows, columns)?;
-        let head = weights.matrix(self.head, rows, columns)?;
-        if tied {
-            if are_equal(&table, &head)? {
-                return Ok([table.clone(), table]);
-            }
-            tracing::warn!("tie_word_embeddings is set, but {} differs and is used", self.head);
-        }
-        Ok([table, head])
+        tracing::warn!("tie_word_embeddings is set, but {head_name} differs and is used");
     }
+    Ok([table, head])
+}
+
+/// The last op of a decoder, under the final `norm`.
+pub fn end(a: &mut Assembly, norm: &str, weight: Arc<Tensor>, softcap: Option<f32>) -> Result<()> {
+    a.enter("");
+    let (norm, vocabulary) = (a.norm(norm, a.hidden())?, weight.rows);
+    a.push(Op::Head(Head { norm, weight, softcap, vocabulary }));
+    Ok(())
 }
 
 fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {

@@ -1,17 +1,18 @@
 //! Turns a checkpoint's config and tensors into a program. It knows no backend.
 //!
-//! A family is one file that reads its config into a [`Decoder`], and one entry in [`FAMILIES`].
+//! A family is one file in `families` that reads its config into a [`Blueprint`].
 
+mod assembly;
+mod attention;
 mod decoder;
 mod dimensions;
+mod families;
+mod feed_forward;
+mod kinds;
 mod layout;
-mod llama;
-mod mistral;
+mod mixture;
 mod quantise;
-mod qwen2;
-mod qwen3;
 mod rope;
-mod windows;
 
 #[cfg(test)]
 mod tests;
@@ -19,17 +20,19 @@ mod tests;
 use crate::Result;
 use crate::checkpoint::{Checkpoint, Json, Scheme};
 use crate::ops::Program;
-use decoder::Decoder;
+use assembly::Assembly;
+use families::FAMILIES;
 pub use quantise::quantise;
-
-const FAMILIES: [Family; 4] = [llama::FAMILY, mistral::FAMILY, qwen2::FAMILY, qwen3::FAMILY];
 
 /// A model, ready for a backend to compile.
 #[derive(Debug)]
 pub struct Architecture {
     pub family: &'static str,
+    pub layers: usize,
     /// The most positions that the model is made for.
     pub context: usize,
+    /// A prompt of more tokens than this takes LongRoPE's other frequencies.
+    pub short_prompt: Option<usize>,
     pub program: Program,
 }
 
@@ -38,8 +41,19 @@ struct Family {
     name: &'static str,
     /// Its entry in `architectures`.
     class: &'static str,
-    read: fn(&Json) -> Result<Decoder>,
+    read: fn(&Json) -> Result<Blueprint>,
 }
+
+/// All that a config says of a model. The fields are as in [`Architecture`].
+struct Blueprint {
+    layers: usize,
+    context: usize,
+    short_prompt: Option<usize>,
+    recipe: Recipe,
+}
+
+/// Takes the tensors, in the shapes that the config implies, and lists the ops.
+type Recipe = Box<dyn FnOnce(&mut Assembly) -> Result<()>>;
 
 /// The whole config is checked before any weights are downloaded or read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
@@ -48,16 +62,18 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
     let inner = layout::language_model(outer)?;
     let config = inner.as_ref().unwrap_or(outer);
     let family = family_of(config)?;
-    let mut decoder = (family.read)(config)?;
-    if inner.is_some() {
-        decoder.tied |= layout::wrapper_ties(outer)?;
-    }
+    let Blueprint { layers, context, short_prompt, recipe } = (family.read)(config)?;
     if config.has("auto_map") {
         let (place, name) = (config.place("auto_map"), family.name);
         tracing::warn!("{place} names code that is not run; loading a plain {name} model");
     }
-    let program = decoder.assemble(checkpoint.weights()?, scheme)?;
-    Ok(Architecture { family: family.name, context: decoder.context, program })
+    let mut assembly = Assembly::new(checkpoint.weights()?, scheme);
+    if inner.is_some() {
+        assembly.spare.extend(layout::other_senses());
+    }
+    recipe(&mut assembly)?;
+    let program = assembly.finish()?;
+    Ok(Architecture { family: family.name, layers, context, short_prompt, program })
 }
 
 fn family_of(config: &Json) -> Result<&'static Family> {
@@ -65,7 +81,7 @@ fn family_of(config: &Json) -> Result<&'static Family> {
     let code = if config.has("auto_map") { ", and the code in auto_map is never run" } else { "" };
     let unsupported = |key, name: &str| {
         let problem = format!("is {name}, which is not supported{code}");
-        config.fault(key, format!("{problem}; the text generators supported are {supported}"))
+        config.fault(key, format!("{problem}; the families supported are {supported}"))
     };
     let by_type = config.get::<String>("model_type")?.map(|name| {
         let family = FAMILIES.iter().find(|family| family.name == name);

@@ -1,9 +1,10 @@
 //! Chooses a quantised format for each matrix of a floating-point model.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::ops::quant::Quant;
-use crate::ops::{Element, Op, Program, Tensor};
+use crate::ops::{Buffer, Element, Linear, Lookup, Op, Program, Tensor};
 use crate::{Error, Result};
 
 /// The head decides each token directly, and suffers most from few bits.
@@ -27,33 +28,42 @@ pub fn quantise(program: &mut Program, element: Element) -> Result<()> {
     Ok(())
 }
 
+/// Routers stay as they are, since a small error there picks another expert.
+fn products(program: &mut Program) -> impl Iterator<Item = &mut Linear> {
+    program
+        .ops
+        .iter_mut()
+        .flat_map(Op::linears_mut)
+        .filter(|linear| linear.output != Buffer::Scores)
+}
+
 /// The embedding and the head stay as they are.
 fn to_fp8(program: &mut Program) {
-    for op in &mut program.ops {
-        if let Op::Linear(linear) = op {
-            linear.weights = linear.weights.iter().map(Tensor::rounded_to_fp8).collect();
-        }
+    for linear in products(program) {
+        linear.weights = linear.weights.iter().map(Tensor::rounded_to_fp8).collect();
     }
 }
 
 fn to_blocks(program: &mut Program, quant: Quant) {
     let for_head = if quant == Quant::Q8_0 { &[quant][..] } else { &FOR_HEAD };
-    let for_body = [quant, Quant::Q5_0];
-    let head = program.head().map(|head| (head.weight.clone(), convert(&head.weight, for_head)));
-    let new = |matrix: &Arc<Tensor>| match &head {
-        Some((old, new)) if Arc::ptr_eq(old, matrix) => new.clone(),
-        _ => convert(matrix, &for_body),
+    // A matrix that is used twice stays one. The old ones are kept, so that no address recurs.
+    let mut converted = HashMap::new();
+    let mut change = |matrix: &mut Arc<Tensor>, choices: &[Quant]| {
+        let new = || (matrix.clone(), convert(matrix, choices));
+        *matrix = converted.entry(Arc::as_ptr(matrix)).or_insert_with(new).1.clone();
     };
-    for op in &mut program.ops {
+    for op in program.ops.iter_mut().rev() {
         match op {
-            Op::Embed(table) => *table = new(table),
-            Op::Linear(linear) => linear.weights = linear.weights.iter().map(new).collect(),
-            Op::Head(head) => head.weight = new(&head.weight),
-            Op::RopeAndStore(_) | Op::Attend(_) => {}
+            Op::Head(head) => change(&mut head.weight, for_head),
+            Op::Embed(op) if op.by == Lookup::Token => change(&mut op.table, &[quant, Quant::Q5_0]),
+            _ => {}
         }
     }
+    let matrices = products(program).flat_map(|linear| &mut linear.weights);
+    matrices.for_each(|matrix| change(matrix, &[quant, Quant::Q5_0]));
     let planned = |element| for_head.iter().chain([&quant]).any(|&q| Element::Quant(q) == element);
-    if let Some(other) = program.matrices().find(|matrix| !planned(matrix.element)) {
+    let others = converted.values().map(|(_, new)| new).filter(|new| !planned(new.element));
+    if let Some(other) = others.min_by_key(|matrix| &matrix.name) {
         let Tensor { name, element, columns, .. } = &**other;
         let (wanted, block) = (quant.format().name, quant.format().values);
         tracing::info!(

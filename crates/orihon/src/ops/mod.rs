@@ -5,6 +5,8 @@ pub mod fp8;
 pub mod random;
 
 #[cfg(feature = "engine")]
+mod counts;
+#[cfg(feature = "engine")]
 mod element;
 #[cfg(feature = "engine")]
 mod pick;
@@ -19,12 +21,14 @@ mod tensor;
 
 #[cfg(feature = "engine")]
 pub use {
+    counts::Counts,
     element::Element,
     pick::{Adjustment, Draw, MAX_TOP_LOGPROBS, Pick, Picked, Sampling, Selection},
     program::{
-        Attend, Buffer, CacheGroup, CacheLayer, Epilogue, Head, Linear, Norm, Op, Program, Rope,
-        RopeAndStore,
+        Activation, Attend, Buffer, CacheGroup, CacheLayer, Embed, Epilogue, Expert, Experts, Form,
+        Head, Keeping, Linear, Lookup, Norm, Normalise, Op, PerHead, Pool, Pooling, Program, Recur,
+        Rope, RopeAndStore, Routing,
     },
-    step::{Entry, Input, Limits, Move, Outcome, Output, Question, Step},
+    step::{Entry, Input, Limits, Manner, Move, Outcome, Output, Question, Step},
     tensor::{Packed, Packing, Source, Tensor, paired_place},
 };

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Pick, Picked};
+use super::{Counts, Pick, Picked};
 
 /// Runs of consecutive positions from several sequences, computed together.
 ///
 /// In each layer all entries store their keys before any attends, so an entry may read blocks
-/// that another entry of the same step fills. No two entries write the same block.
+/// that another entry of the same step fills. No two entries write the same block, and none
+/// reads a recurrent state that another writes.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Step {
     pub entries: Vec<Entry>,
@@ -19,9 +20,21 @@ pub struct Entry {
     /// The position of the first input. The cache holds all earlier ones.
     pub position: usize,
     pub input: Input,
-    /// For each cache group, the blocks that hold the sequence up to its last input.
+    /// For each cache group, the blocks that hold the sequence up to its last input. Those behind
+    /// a window hold anything. A recurrent group has two, which may be the same: the state before
+    /// the first input, which is not read at position 0, and the place for that after the last.
     pub blocks: Vec<Vec<u32>>,
+    pub manner: Manner,
     pub output: Output,
+}
+
+/// What depends on a sequence's whole prompt, and so is the same in all its entries.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Manner {
+    /// Whether rotary embeddings take their frequencies for long prompts, if they have any.
+    pub long_rope: bool,
+    /// Where the second text of a pair begins.
+    pub second_text: Option<usize>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -41,6 +54,8 @@ pub enum Output {
     Picks(Vec<Pick>),
     /// The residual stream at every position, from a program that has no head.
     Hidden,
+    /// One vector, from a program that ends in a pool.
+    Pooled,
 }
 
 /// The result of one [`Entry`].
@@ -48,7 +63,8 @@ pub enum Output {
 pub enum Outcome {
     Picks(Vec<Picked>),
     Hidden(Vec<Vec<f32>>),
-    /// A logit was NaN or infinite. A later [`Input::Sampled`] still gets some valid token.
+    Pooled(Vec<f32>),
+    /// A logit or a pooled value was NaN or infinite. A later [`Input::Sampled`] still gets some valid token.
     NotFinite,
 }
 
@@ -81,12 +97,39 @@ pub struct Limits {
     /// Positions in one cache block.
     pub block_tokens: usize,
     /// The most blocks in each cache group.
-    pub blocks: usize,
+    pub blocks: Counts,
+    /// The most for the blocks of all groups together.
+    pub cache_bytes: usize,
     /// Positions in one sequence. The blocks can hold one such sequence.
     pub context: usize,
 }
 
+impl Limits {
+    /// With one step in flight, and no cache yet.
+    pub const fn unbounded(
+        step_rows: usize,
+        step_entries: usize,
+        block_tokens: usize,
+        context: usize,
+    ) -> Self {
+        let (blocks, cache_bytes) = (Counts::NONE, usize::MAX);
+        Self {
+            step_rows,
+            step_entries,
+            steps_in_flight: 1,
+            block_tokens,
+            blocks,
+            cache_bytes,
+            context,
+        }
+    }
+}
+
 impl Entry {
+    pub fn new(position: usize, input: Input, blocks: Vec<Vec<u32>>, output: Output) -> Self {
+        Self { position, input, blocks, manner: Manner::default(), output }
+    }
+
     pub fn rows(&self) -> usize {
         match &self.input {
             Input::Tokens(tokens) => tokens.len(),
@@ -103,7 +146,7 @@ impl Entry {
     pub fn picks(&self) -> &[Pick] {
         match &self.output {
             Output::Picks(picks) => picks,
-            Output::Hidden => &[],
+            Output::Hidden | Output::Pooled => &[],
         }
     }
 }
@@ -123,6 +166,14 @@ impl Step {
 }
 
 impl Outcome {
+    pub fn of_pooled(values: Vec<f32>) -> Self {
+        if values.iter().all(|value| value.is_finite()) {
+            Self::Pooled(values)
+        } else {
+            Self::NotFinite
+        }
+    }
+
     /// Takes all of `picked`, in which `None` stands for logits that are not finite.
     pub fn of_picks(picked: impl Iterator<Item = Option<Picked>>) -> Self {
         let all: Vec<_> = picked.collect();

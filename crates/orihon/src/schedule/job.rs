@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::ops::{Picked, Sampling};
+use crate::ops::{Manner, Picked, Sampling};
 
-/// One sequence to generate, in tokens only.
+/// One sequence to generate or to pool, in tokens only.
 #[derive(Debug, Clone, Default)]
 pub struct Job {
     pub prompt: Arc<[u32]>,
+    pub manner: Manner,
+    /// Whether its result is one vector. It then has no tokens to generate or score.
+    pub pools: bool,
     pub max_tokens: usize,
     pub sampling: Sampling,
     /// The draw at each position is a function of this and the position alone.
@@ -36,6 +39,7 @@ pub struct Update {
     pub generated: Option<Picked>,
     /// Whether that token had been guessed.
     pub was_guessed: bool,
+    pub pooled: Vec<f32>,
     pub finish: Option<Finish>,
 }
 

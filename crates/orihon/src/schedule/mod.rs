@@ -21,7 +21,7 @@ pub use guesser::Guessing;
 pub use job::{Finish, Job, JobId, Update};
 
 use crate::Result;
-use crate::ops::{Limits, Move, Outcome, Question, Step};
+use crate::ops::{Counts, Keeping, Limits, Move, Outcome, Question, Step};
 use blocks::{Cache, Grow};
 use sequence::{Sequence, Ticket};
 
@@ -47,11 +47,11 @@ struct Plan {
 }
 
 impl Scheduler {
-    pub fn new(limits: Limits, groups: usize, guessing: Option<Guessing>) -> Self {
+    pub fn new(limits: Limits, groups: &[Keeping], guessing: Option<Guessing>) -> Self {
         Self {
             limits,
             guessing,
-            cache: Cache::new(groups, limits.blocks, limits.block_tokens),
+            cache: Cache::new(groups, limits),
             sequences: VecDeque::new(),
             running: 0,
             in_flight: VecDeque::new(),
@@ -96,18 +96,23 @@ impl Scheduler {
     }
 
     /// Tells it that this many blocks have memory.
-    pub fn grow(&mut self, capacity: usize) {
+    pub fn grow(&mut self, capacity: Counts) {
         self.cache.grow(capacity);
     }
 
     /// Forgets the oldest prefixes, until no more than this many blocks are filled if it can.
-    pub fn forget_down_to(&mut self, filled: usize) {
+    pub fn forget_down_to(&mut self, filled: Counts) {
         self.cache.forget_down_to(filled);
+    }
+
+    /// Forgets up to this many cached blocks, in the group that has the oldest.
+    pub fn forget_oldest(&mut self, counts: Counts) {
+        self.cache.forget_oldest(counts);
     }
 
     /// Gives up the blocks from `capacity` on, which is at least the number that are filled. The
     /// stage has to make the moves. No step is in flight.
-    pub fn shrink(&mut self, capacity: usize) -> Vec<Move> {
+    pub fn shrink(&mut self, capacity: Counts) -> Vec<Move> {
         let moves = self.cache.shrink(capacity);
         self.sequences.iter_mut().take(self.running).for_each(|s| s.lease.follow(&moves));
         moves
@@ -150,13 +155,12 @@ impl Scheduler {
             return None;
         }
         let mut plan = Plan::default();
-        let admits = !self.continue_streams(&mut plan, grow) && admits;
-        for index in 0..self.running {
-            if self.sequences[index].is_reading() {
-                self.schedule(index, &mut plan);
-            }
-        }
-        while admits && plan.rows < self.limits.step_rows && self.admit_next(grow) {
+        self.cache.begin_step();
+        self.sequences.iter_mut().take(self.running).for_each(|s| s.trim(&mut self.cache));
+        let mut readers = Vec::new();
+        let admits = !self.continue_streams(&mut plan, &mut readers, grow) && admits;
+        readers.into_iter().for_each(|index| self.schedule(index, &mut plan));
+        while admits && self.admit_next(self.limits.step_rows - plan.rows, grow) {
             self.schedule(self.running - 1, &mut plan);
         }
         if plan.tickets.is_empty() {
@@ -197,14 +201,20 @@ impl Scheduler {
             || (has_room && running.any(|sequence| sequence.hopes_to_guess(guessing)))
     }
 
-    /// Gives each running stream its next position, at the cost of the youngest sequences if need
-    /// be. The oldest is never preempted, so this cannot loop. Returns whether memory was short.
-    fn continue_streams(&mut self, plan: &mut Plan, grow: Grow) -> bool {
+    /// Gives each running stream its next position, and lists the `readers` that have blocks for
+    /// theirs, at the cost of the youngest sequences if need be. The oldest is never preempted, so
+    /// this cannot loop. Returns whether memory was short.
+    fn continue_streams(&mut self, plan: &mut Plan, readers: &mut Vec<usize>, grow: Grow) -> bool {
         let mut memory_is_short = false;
         for index in 0..self.running {
-            while index < self.running && self.sequences[index].is_streaming(self.steps_made) {
-                if self.sequences[index].grow(&mut self.cache, grow) {
-                    self.schedule(index, plan);
+            let is_streaming = self.sequences[index].is_streaming(self.steps_made);
+            while index < self.running && (is_streaming || self.sequences[index].is_reading()) {
+                if self.sequences[index].grow(self.limits.step_rows, &mut self.cache, grow) {
+                    if is_streaming {
+                        self.schedule(index, plan)
+                    } else {
+                        readers.push(index)
+                    }
                     break;
                 }
                 memory_is_short = true;
@@ -217,10 +227,11 @@ impl Scheduler {
         memory_is_short
     }
 
-    /// Starts the oldest waiting sequence, if all that it knows so far fits.
-    fn admit_next(&mut self, grow: Grow) -> bool {
+    /// Starts the oldest waiting sequence, if the step has `room` and all that it knows so far fits.
+    fn admit_next(&mut self, room: usize, grow: Grow) -> bool {
+        let next = self.sequences.get_mut(self.running);
         let admitted = self.running < self.limits.step_entries
-            && self.sequences.get_mut(self.running).is_some_and(|s| s.admit(&mut self.cache, grow));
+            && next.is_some_and(|next| next.admit(room, &mut self.cache, grow));
         self.running += usize::from(admitted);
         admitted
     }

@@ -11,8 +11,11 @@ pub struct Prefixes {
 }
 
 impl Prefixes {
-    pub fn new(salt: &str) -> Self {
-        Self { salt: blake3::hash(salt.as_bytes()), hashes: Vec::new() }
+    /// The same tokens have other keys under `long_rope`.
+    pub fn new(salt: &str, long_rope: bool) -> Self {
+        let salt =
+            blake3::Hasher::new().update(&[long_rope.into()]).update(salt.as_bytes()).finalize();
+        Self { salt, hashes: Vec::new() }
     }
 
     /// A hash for each whole block of `tokens`, which begin as they did in every earlier call.

@@ -6,11 +6,14 @@ use super::rig::{Rig, Sequence};
 use super::{Failure, Run, Verdict, within, worst};
 use crate::backend::Backend;
 use crate::ops::quant::Quant;
-use crate::ops::{Buffer, CacheGroup, Element, Entry, Epilogue, Input, Op, Outcome, Output};
+use crate::ops::{
+    Activation, Buffer, CacheGroup, Element, Embed, Entry, Epilogue, Form, Input, Lookup, Op,
+    Outcome, Output,
+};
 
 const ELEMENTS: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 /// Long prefills, single tokens, and the short runs between.
-const MIXED: &[usize] = &[150, 1, 1, 37, 3, 1, 260, 1, 1, 1];
+pub const MIXED: &[usize] = &[150, 1, 1, 37, 3, 1, 260, 1, 1, 1];
 
 const fn heads(
     query_heads: usize,
@@ -20,7 +23,7 @@ const fn heads(
 ) -> Heads {
     Heads {
         query_heads,
-        group: CacheGroup { layers: 1, kv_heads, head_size, window },
+        group: CacheGroup { layers: 1, kv_heads, head_size, window, form: Form::Keys },
         qk_norm: false,
     }
 }
@@ -107,13 +110,13 @@ pub fn check(backend: &dyn Backend, run: Run) {
     }
 }
 
-fn inputs(maker: &mut Maker, lengths: &[usize]) -> Vec<Sequence> {
+pub fn inputs(maker: &mut Maker, lengths: &[usize]) -> Vec<Sequence> {
     let width = maker.program.hidden_size;
     lengths.iter().map(|&rows| (0..rows).map(|_| maker.vector(width, 0.0, 1.0)).collect()).collect()
 }
 
 /// The worst error in any row, as a share of what the program adds to that row.
-fn error(maker: &Maker, inputs: &[Sequence], outputs: &[Sequence]) -> Result<f64, Failure> {
+pub fn error(maker: &Maker, inputs: &[Sequence], outputs: &[Sequence]) -> Result<f64, Failure> {
     let widen = |rows: &Sequence| -> Matrix {
         rows.iter().map(|row| row.iter().copied().map(f64::from).collect()).collect()
     };
@@ -134,11 +137,10 @@ fn embedding(backend: &dyn Backend, element: Element) -> Verdict {
     let width = 2 * 36usize.next_multiple_of(element.block_values());
     let mut maker = Maker::new(element, width);
     let table = maker.tensor(403, width, 1.0);
-    maker.program.ops.push(Op::Embed(table.clone()));
+    maker.program.ops.push(Op::Embed(Embed::new(table.clone(), Lookup::Token)));
     let (mut rig, tokens) = (Rig::new(backend, &maker.program, None)?, [402, 0, 17, 17, 384]);
     let input = Input::Tokens(tokens.into());
-    let outcomes =
-        rig.step(vec![Entry { position: 0, input, blocks: Vec::new(), output: Output::Hidden }])?;
+    let outcomes = rig.step(vec![Entry::new(0, input, Vec::new(), Output::Hidden)])?;
     let [Outcome::Hidden(rows)] = &outcomes[..] else {
         return Err(Failure(format!("{outcomes:?}")));
     };
@@ -157,14 +159,14 @@ fn products(backend: &dyn Backend, mut maker: Maker) -> Verdict {
 fn feed_forward(backend: &dyn Backend, element: Element, hidden: usize, inner: usize) -> Verdict {
     let biased = hidden < 100;
     let mut maker = Maker::new(element, hidden);
-    maker.project(&[inner, inner], biased, Epilogue::SiluGate, Buffer::Inner);
+    maker.project(&[inner, inner], biased, Epilogue::Gate(Activation::Silu), Buffer::Inner);
     maker.add_back(Buffer::Inner, inner, biased);
     products(backend, maker)
 }
 
 fn reordered(backend: &dyn Backend) -> Verdict {
     let mut maker = Maker::new(Element::Quant(Quant::Q4_0), 256);
-    maker.project(&[256, 256], false, Epilogue::SiluGate, Buffer::Inner);
+    maker.project(&[256, 256], false, Epilogue::Gate(Activation::Silu), Buffer::Inner);
     maker.add_back(Buffer::Inner, 256, false);
     for op in &mut maker.program.ops {
         if let Op::Linear(linear) = op {
@@ -204,7 +206,7 @@ fn stacked_quants(backend: &dyn Backend) -> Verdict {
 fn in_fp8(backend: &dyn Backend, tile: [usize; 2]) -> Verdict {
     let mut maker = Maker::new(Element::Bf16, 384);
     maker.fp8_tile = Some(tile);
-    maker.project(&[336, 336], true, Epilogue::SiluGate, Buffer::Inner);
+    maker.project(&[336, 336], true, Epilogue::Gate(Activation::Silu), Buffer::Inner);
     maker.add_back(Buffer::Inner, 336, false);
     products(backend, maker)
 }
@@ -227,7 +229,7 @@ fn whole_layers(backend: &dyn Backend, element: Element, fp8_tile: Option<[usize
             (qkv.weights[2], qkv.bias) = (values, Some(bias));
         }
         maker.element = element;
-        maker.project(&[256, 256], false, Epilogue::SiluGate, Buffer::Inner);
+        maker.project(&[256, 256], false, Epilogue::Gate(Activation::Silu), Buffer::Inner);
         maker.add_back(Buffer::Inner, 256, true);
     }
     let inputs = inputs(&mut maker, &Vec::from_iter((1..=35).chain([70])));
@@ -310,7 +312,7 @@ fn far_pages(backend: &dyn Backend) -> Verdict {
     let mut maker = attending(Element::F16, &[USUAL]);
     let inputs = inputs(&mut maker, &[200]);
     let mut rig = Rig::new(backend, &maker.program, None)?;
-    rig.first_block = rig.stage.limits().blocks - 64;
+    rig.first_block = rig.stage.limits().blocks[0] - 64;
     let outputs = rig.run(&inputs, MIXED)?;
     match rig.stage.footprint().cache_bytes {
         ..=0x400_0000 => within(error(&maker, &inputs, &outputs)?, rig.tolerance()),
@@ -320,7 +322,7 @@ fn far_pages(backend: &dyn Backend) -> Verdict {
 
 fn invariance(backend: &dyn Backend, kv_type: Element) -> Verdict {
     let mut maker = attending(Element::Bf16, &[heads(6, 2, 64, None), heads(2, 1, 32, Some(270))]);
-    maker.project(&[168, 168], true, Epilogue::SiluGate, Buffer::Inner);
+    maker.project(&[168, 168], true, Epilogue::Gate(Activation::Silu), Buffer::Inner);
     maker.add_back(Buffer::Inner, 168, false);
     maker.element = Element::Quant(Quant::Q4_0);
     maker.project(&[256], false, Epilogue::Store, Buffer::Inner);
@@ -331,11 +333,16 @@ fn invariance(backend: &dyn Backend, kv_type: Element) -> Verdict {
     maker.add_back(Buffer::Inner, 48, false);
     let inputs = inputs(&mut maker, &[600, 45, 300]);
     let mut rig = Rig::deterministic(backend, &maker.program, kv_type)?;
+    same_in_any_batch(&mut rig, &inputs)
+}
+
+/// Of the first of several sequences. The second fits a step.
+pub fn same_in_any_batch(rig: &mut Rig, inputs: &[Sequence]) -> Verdict {
     // A cache may take its scales from the first step.
     rig.run(&inputs[1..2], &[45])?;
     let alone = rig.run(&inputs[..1], &[1])?.remove(0);
     for pieces in [&[600], MIXED, &[2, 5, 4]] {
-        let among_others = rig.run(&inputs, pieces)?.remove(0);
+        let among_others = rig.run(inputs, pieces)?.remove(0);
         if let Some(row) = (0..alone.len()).find(|&row| alone[row] != among_others[row]) {
             return Err(Failure(format!("position {row} differs in pieces of {pieces:?}")));
         }

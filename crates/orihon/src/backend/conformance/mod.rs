@@ -1,5 +1,6 @@
 //! Holds a backend's ops to a plain f64 reference, through the same interface that the engine uses.
 
+mod families;
 mod layers;
 mod picks;
 mod programs;
@@ -46,6 +47,7 @@ pub fn check_device(
 fn check_backend(backend: &dyn Backend, report: &mut dyn FnMut(Check)) {
     let run: Run = &mut |name, case| report(Check { name, outcome: case().map_err(|f| f.0) });
     layers::check(backend, run);
+    families::check(backend, run);
     picks::check(backend, run);
 }
 

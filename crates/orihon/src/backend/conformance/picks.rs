@@ -6,8 +6,8 @@ use super::rig::Rig;
 use super::{Failure, Run, Verdict, within, worst};
 use crate::backend::Backend;
 use crate::ops::{
-    Adjustment, Draw, Element, Entry, Head, Input, Norm, Op, Outcome, Output, Pick, Picked,
-    Sampling, Selection, Step, random,
+    Adjustment, Draw, Element, Embed, Entry, Head, Input, Lookup, Norm, Op, Outcome, Output, Pick,
+    Picked, Sampling, Selection, Step, random,
 };
 
 /// A row with a single value normalises to exactly 8, so logits are exact in every format, and what
@@ -25,7 +25,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
 
 fn head(maker: &mut Maker, vocabulary: usize) -> Head {
     let weight = maker.tensor(vocabulary + vocabulary / 8, WIDTH, 0.3);
-    Head { norm: Norm { weight: vec![1.0; WIDTH], epsilon: 0.0 }, weight, vocabulary }
+    Head { norm: Norm::rms(vec![1.0; WIDTH], 0.0), weight, softcap: None, vocabulary }
 }
 
 /// A stage that is only a head, and the logits of each of its [`unit`] rows.
@@ -43,7 +43,7 @@ fn unit(index: usize) -> Vec<f32> {
 }
 
 fn entry(input: Input, picks: Vec<Pick>) -> Entry {
-    Entry { position: 0, input, blocks: Vec::new(), output: Output::Picks(picks) }
+    Entry::new(0, input, Vec::new(), Output::Picks(picks))
 }
 
 fn picked(outcomes: Vec<Outcome>, count: usize) -> Result<Vec<Picked>, Failure> {
@@ -154,7 +154,8 @@ fn chained(backend: &dyn Backend) -> Verdict {
     let mut maker = Maker::new(Element::F16, WIDTH);
     let head = head(&mut maker, 403);
     let logits = reference::logits(&head, &reference::matrix(&head.weight)?)?;
-    maker.program.ops = vec![Op::Embed(head.weight.clone()), Op::Head(head)];
+    maker.program.ops =
+        vec![Op::Embed(Embed::new(head.weight.clone(), Lookup::Token)), Op::Head(head)];
     let mut rig = Rig::new(backend, &maker.program, None)?;
     let start = |tokens: &[u32]| entry(Input::Tokens(tokens.into()), greedy(Vec::new(), 0.0));
     let follow = |from, picks| entry(Input::Sampled { entry: from }, picks);

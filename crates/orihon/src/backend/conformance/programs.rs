@@ -25,8 +25,7 @@ pub struct Maker {
 
 impl Maker {
     pub fn new(element: Element, hidden_size: usize) -> Self {
-        let program =
-            Program { hidden_size, ops: Vec::new(), groups: Vec::new(), ropes: Vec::new() };
+        let program = Program { hidden_size, ..Program::default() };
         Self { element, fp8_tile: None, program, seed: 0 }
     }
 
@@ -60,7 +59,7 @@ impl Maker {
 
     /// Its epsilon is large enough to matter.
     pub fn norm(&mut self, width: usize) -> Norm {
-        Norm { weight: self.vector(width, 1.0, 0.2), epsilon: 0.1 }
+        Norm::rms(self.vector(width, 1.0, 0.2), 0.1)
     }
 
     /// A product out of the normed residual stream, whose outputs are about as large as its inputs.
@@ -84,20 +83,28 @@ impl Maker {
         self.program.ops.push(Op::Linear(linear));
     }
 
+    /// With a rope of the same number, which turns this many values.
+    pub fn add_group(&mut self, group: CacheGroup, turned: usize) {
+        let frequency = |pair| 1e4f32.powf(-2.0 * pair as f32 / turned as f32);
+        let frequencies = (0..turned / 2).map(frequency).collect();
+        self.program.groups.push(group);
+        self.program.ropes.push(Rope { frequencies, long_frequencies: None, magnitude: 1.1 });
+    }
+
     pub fn attention(&mut self, Heads { query_heads, group, qk_norm }: Heads) {
         let (index, size) = (self.program.groups.len(), group.head_size);
-        let frequency = |pair| 1e4f32.powf(-2.0 * pair as f32 / size as f32);
-        self.program.groups.push(group);
-        self.program
-            .ropes
-            .push(Rope { frequencies: (0..size / 2).map(frequency).collect(), magnitude: 1.1 });
+        self.add_group(group, size);
         for layer in 0..group.layers {
             let heights = [query_heads, group.kv_heads, group.kv_heads].map(|heads| heads * size);
             self.project(&heights, false, Epilogue::Store, Buffer::Qkv);
             let cache = CacheLayer { group: index, layer };
             let [query_norm, key_norm] = [(); 2].map(|()| qk_norm.then(|| self.norm(size)));
-            let store = RopeAndStore { query_heads, query_norm, key_norm, rope: index, cache };
-            let attend = Attend { query_heads, scale: (size as f32).powf(-0.5), cache };
+            let store = RopeAndStore {
+                query_norm,
+                key_norm,
+                ..RopeAndStore::new(query_heads, Some(index), cache)
+            };
+            let attend = Attend::new(query_heads, (size as f32).powf(-0.5), cache);
             self.program.ops.extend([Op::RopeAndStore(store), Op::Attend(attend)]);
             self.add_back(Buffer::Attended, heights[0], false);
         }

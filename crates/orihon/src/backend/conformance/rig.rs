@@ -5,7 +5,9 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::Failure;
 use crate::Result;
 use crate::backend::{Backend, Stage, StageOptions};
-use crate::ops::{Element, Entry, Input, Move, Outcome, Output, Program, Step, random};
+use crate::ops::{
+    Counts, Element, Entry, Input, Keeping, Move, Outcome, Output, Program, Step, random,
+};
 
 /// A row for each position.
 pub type Sequence = Vec<Vec<f32>>;
@@ -42,10 +44,11 @@ impl Rig {
     ) -> Result<Self> {
         // Addresses enough for offsets beyond 32 bits. Only the blocks that are used take memory.
         let options = StageOptions::alone(backend.device(), 12 << 30)?;
-        let options = StageOptions { kv_type, context: 8192, deterministic, ..options };
+        let context = if program.is_encoder() { 512 } else { 8192 };
+        let options = StageOptions { kv_type, context, deterministic, ..options };
         // Warnings that weights are converted would only puzzle the user of `doctor`.
         let mut stage = with_default(NoSubscriber::new(), || backend.prepare(program, &options))?;
-        stage.claim(0).and_then(|()| stage.wake(false))?;
+        stage.claim(Counts::NONE).and_then(|()| stage.wake(false))?;
         let quantised =
             program.matrices().map(|m| m.element).find(|e| matches!(e, Element::Quant(_)));
         Ok(Self { stage, quantised, groups: program.groups.len(), first_block: 0, restless: false })
@@ -85,9 +88,20 @@ impl Rig {
                     pieces[(turn + index) % pieces.len()].min(input.len() - position).min(room);
                 if rows > 0 && entries.len() < limits.step_entries {
                     let used = (position + rows).div_ceil(limits.block_tokens);
-                    let blocks = tables[index].iter().map(|table| table[..used].to_vec()).collect();
+                    let groups = tables[index].iter().zip(&self.stage.needs().keepings);
+                    let blocks = groups.map(|(table, &keeping)| match keeping {
+                        // So a state is updated in place within a block, and moves between them.
+                        Keeping::State => {
+                            vec![
+                                table[position.saturating_sub(1) / limits.block_tokens],
+                                table[used - 1],
+                            ]
+                        }
+                        _ => table[..used].to_vec(),
+                    });
+                    let blocks = blocks.collect();
                     let input = Input::Hidden(input[position..][..rows].to_vec());
-                    entries.push(Entry { position, input, blocks, output: Output::Hidden });
+                    entries.push(Entry::new(position, input, blocks, Output::Hidden));
                     owners.push(index);
                     room -= rows;
                 }
@@ -111,17 +125,17 @@ impl Rig {
     fn disturb(&mut self, tables: &mut [Vec<Vec<u32>>]) -> Result<()> {
         // Blocks trade between the lower and the upper half of this many.
         const BLOCKS: u32 = 128;
-        let mut moves = Vec::new();
+        let (mut moves, blocks) = (Vec::new(), Counts::same(self.groups, BLOCKS as usize));
         for (group, table) in tables.iter_mut().flat_map(|own| own.iter_mut().enumerate()) {
             for block in table {
                 moves.push(Move { group, from: *block, to: *block ^ (BLOCKS / 2) });
                 *block ^= BLOCKS / 2;
             }
         }
-        self.stage.resize_cache(BLOCKS as usize, &[])?;
-        self.stage.resize_cache(BLOCKS as usize, &moves)?;
+        self.stage.resize_cache(blocks, &[])?;
+        self.stage.resize_cache(blocks, &moves)?;
         self.stage.sleep()?;
-        self.stage.claim(BLOCKS as usize).and_then(|()| self.stage.wake(true))
+        self.stage.claim(blocks).and_then(|()| self.stage.wake(true))
     }
 
     /// By sequence and group. Together they use each block from `first_block` up once.

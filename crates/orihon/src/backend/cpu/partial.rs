@@ -49,6 +49,15 @@ pub fn fold<S: Simd>(simd: S, total: &mut [f32], part: &[f32]) {
     );
 }
 
+/// Adds a key of this score, as a power of two, whose value is zero.
+pub fn add_sink(total: &mut [f32], score: f32) {
+    let [old, weight] = statistics(total);
+    let highest = old.max(score);
+    let share = (old - highest).exp2();
+    total.iter_mut().for_each(|sum| *sum *= share);
+    set_statistics(total, highest, weight * share + (score - highest).exp2());
+}
+
 /// What turns the sums into the output. No key gives zeros.
 #[inline(always)]
 pub fn normaliser(total: &[f32]) -> f32 {

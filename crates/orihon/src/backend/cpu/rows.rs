@@ -94,6 +94,17 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
+    /// No [`part`](Self::part) that overlaps `range` may be alive while this is.
+    pub unsafe fn read(&self, range: Range<usize>) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is within the borrowed slice, and the caller promises no writer.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
+
+    /// # Safety
     /// No other part that overlaps `range` may be alive while this one is.
     #[inline(always)]
     #[expect(clippy::mut_from_ref)]

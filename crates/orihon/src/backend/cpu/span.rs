@@ -4,6 +4,7 @@
 //! one panel whose lanes are the positions. Its values are a panel for each sixteen dimensions,
 //! whose steps are the positions. All ranges of keys count from the start of the span.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use half::f16;
@@ -64,6 +65,36 @@ pub fn score<S: Simd>(
     (scores, first_row): (&mut Rows, usize),
 ) {
     tile::compute(simd, queries.len(), used, &mut Scores { queries, blocks, scores, first_row });
+}
+
+/// What happens to one query's dot products before the softmax.
+pub struct Bend {
+    pub scale: f32,
+    pub softcap: Option<f32>,
+    /// ALiBi's.
+    pub slope: Option<f32>,
+    /// The query's, counted from the start of the span.
+    pub position: isize,
+}
+
+impl Bend {
+    /// Turns the `visible` dot products into scores, as powers of two.
+    #[inline(always)]
+    pub fn apply<S: Simd>(&self, simd: S, scores: &mut [f32], visible: &Range<usize>) {
+        for block in blocks_of(visible) {
+            let vector = &mut scores.as_chunks_mut::<LANES>().0[block];
+            let mut score = simd.mul(simd.load(vector), simd.splat(self.scale));
+            if let Some(cap) = self.softcap {
+                score = simd.capped(score, cap);
+            }
+            if let Some(slope) = self.slope {
+                let first = (block * LANES) as i32 - self.position as i32;
+                let distance = std::array::from_fn(|lane| (first + lane as i32).abs() as f32);
+                score = simd.mul_add(simd.load(&distance), simd.splat(-slope), score);
+            }
+            *vector = simd.to_array(simd.mul(score, simd.splat(LOG2_E)));
+        }
+    }
 }
 
 /// Turns the `covered` scores into weights, which are zero outside `visible`. Returns the highest

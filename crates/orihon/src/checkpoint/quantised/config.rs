@@ -8,7 +8,7 @@ use crate::checkpoint::Json;
 use crate::ops::Packing;
 
 const KEY: &str = "quantization_config";
-const SUPPORTED: &str = "the methods supported are fp8, compressed-tensors, awq and gptq";
+const SUPPORTED: &str = "the methods supported are fp8, compressed-tensors, awq, gptq and mxfp4";
 /// What the packing is called, in one writer's configs or another's.
 const FORMAT_KEYS: [&str; 3] = ["checkpoint_format", "format", "version"];
 
@@ -29,6 +29,7 @@ impl Scheme {
             Some("compressed-tensors") => compressed_tensors(settings),
             Some("awq") => awq(settings),
             Some("gptq") => gptq(settings),
+            Some("mxfp4") => Ok(Self::Mxfp4),
             Some(other) => return unsupported(KEY, other),
             None if settings.has("load_in_8bit") || settings.has("load_in_4bit") => {
                 return unsupported(KEY, "bitsandbytes");

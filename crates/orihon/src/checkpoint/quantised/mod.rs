@@ -35,6 +35,8 @@ pub enum Scheme {
         blocks: bool,
     },
     Integers(Integers),
+    /// Only gpt-oss's experts, whose tensors have names of their own.
+    Mxfp4,
 }
 
 /// See [`Packed`].

@@ -13,12 +13,12 @@ use crate::{Error, Result};
 /// A model gives up on a job after this many times the patience without any progress.
 const GIVING_UP: u32 = 12;
 
-/// The most blocks that a model can have beside the pinned ones. The driver keeps it current.
+/// The most bytes of cache that a model can have beside the pinned ones. The driver keeps it current.
 #[derive(Debug, Clone, Default)]
 pub struct Allowance(Arc<AtomicUsize>);
 
 impl Allowance {
-    pub fn blocks(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         self.0.load(Ordering::Relaxed)
     }
 }
@@ -49,8 +49,7 @@ impl Worker {
         for tenant in &self.tenants {
             let (pinned, own) = self.fixed_bytes(tenant);
             let room = self.commons.ceiling.highest().saturating_sub(pinned + own);
-            let blocks = tenant.needs.blocks_within(room).min(tenant.scheduler.usage().most);
-            tenant.allowance.0.store(blocks, Ordering::Relaxed);
+            tenant.allowance.0.store(room, Ordering::Relaxed);
         }
     }
 

@@ -9,6 +9,7 @@ use super::tenant::{State, Tenant};
 use super::worker::Worker;
 use crate::Result;
 use crate::backend::Footprint;
+use crate::ops::Counts;
 
 /// A prefix goes for another's only if it is worth less than this share of it, or two busy models
 /// would trade slabs without end.
@@ -75,7 +76,7 @@ impl Tenant {
         {
             self.footprint().awake_bytes + self.footprint().cache_bytes
         } else if self.is_at_rest() {
-            self.bytes_beyond(if preempted { 0 } else { self.scheduler.usage().held })
+            self.bytes_beyond(if preempted { Counts::NONE } else { self.scheduler.usage().held })
         } else {
             0
         }
@@ -105,8 +106,8 @@ impl Worker {
                 Some((index, Sacrifice::Weights)) => self.put_to_sleep(index)?,
                 Some((index, Sacrifice::Prefix)) => {
                     let tenant = &mut self.tenants[index];
-                    let filled = tenant.scheduler.usage().filled;
-                    tenant.scheduler.forget_down_to(filled.saturating_sub(tenant.needs.rounded(1)));
+                    let slabs = tenant.needs.layouts.iter().map(|layout| layout.slab_blocks);
+                    tenant.scheduler.forget_oldest(slabs.collect());
                 }
                 None => break,
             }

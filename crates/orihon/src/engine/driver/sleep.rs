@@ -9,6 +9,7 @@ use super::tenant::{State, Tenant};
 use super::worker::Worker;
 use super::{Command, Order};
 use crate::backend::{Kept, Stage};
+use crate::ops::Counts;
 use crate::{Error, ErrorKind, Result};
 
 /// A model that has woken keeps its place for this many times as long as that took.
@@ -22,15 +23,15 @@ impl Tenant {
         footprint.missing_bytes + cache.saturating_sub(footprint.cache_bytes)
     }
 
-    fn waking_blocks(&self) -> usize {
+    fn waking_blocks(&self) -> Counts {
         self.scheduler.usage().capacity.max(self.floor_blocks())
     }
 
     /// Frees a copy on the host. Only a model with no running job has its cache there.
     pub fn drop_copy(&mut self, kept: Kept) {
         if kept == Kept::Cache && self.footprint().parked_bytes > 0 {
-            self.scheduler.forget_down_to(0);
-            self.scheduler.shrink(0);
+            self.scheduler.forget_down_to(Counts::NONE);
+            self.scheduler.shrink(Counts::NONE);
         }
         self.stage().drop_copy(kept);
     }

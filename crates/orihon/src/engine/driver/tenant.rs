@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::{Allowance, Client, Reply, TenantId};
 use crate::backend::{Footprint, Needs, Stage};
 use crate::engine::ModelMemory;
-use crate::ops::Step;
-use crate::schedule::{Guessing, Job, JobId, Scheduler};
+use crate::ops::{Counts, Step};
+use crate::schedule::{Guessing, Job, JobId, Scheduler, Usage};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default)]
@@ -62,6 +62,8 @@ pub struct Tenant {
     pub productive_since: Option<Instant>,
     /// The bytes that it was last refused, until it tries again.
     pub refused: Option<usize>,
+    /// The blocks that it needs, if its other groups have to make way for them.
+    pub cramped: Option<Counts>,
     /// Since when it has had work and could not do any.
     pub starved_since: Option<Instant>,
 }
@@ -74,7 +76,7 @@ impl Tenant {
             allowance: Allowance::default(),
             state: State::Asleep,
             parting: stage.footprint(),
-            scheduler: Scheduler::new(stage.limits(), needs.layouts.len(), terms.guessing),
+            scheduler: Scheduler::new(stage.limits(), &needs.keepings, terms.guessing),
             terms,
             needs,
             stage: Some(stage),
@@ -91,6 +93,7 @@ impl Tenant {
             tenure_end: now,
             productive_since: None,
             refused: None,
+            cramped: None,
             starved_since: None,
         }
     }
@@ -118,14 +121,14 @@ impl Tenant {
     }
 
     /// Whole slabs and at least one, so that a short request always finds room.
-    pub fn floor_blocks(&self) -> usize {
+    pub fn floor_blocks(&self) -> Counts {
         let too_few = self.needs.blocks_within(self.terms.floor_bytes.saturating_sub(1));
-        self.needs.rounded(too_few + 1).min(self.scheduler.usage().most)
+        self.needs.rounded(self.needs.evenly(too_few + 1)).min(self.scheduler.usage().most)
     }
 
     /// The blocks that others cannot take.
-    pub fn kept_blocks(&self) -> usize {
-        if self.state == State::Awake { self.floor_blocks() } else { 0 }
+    pub fn kept_blocks(&self) -> Counts {
+        if self.state == State::Awake { self.floor_blocks() } else { Counts::NONE }
     }
 
     /// What its running jobs hold.
@@ -134,8 +137,10 @@ impl Tenant {
     }
 
     /// What shrinking its cache to this many blocks, or to those that it keeps, would free.
-    pub fn bytes_beyond(&self, blocks: usize) -> usize {
-        let left = self.needs.cache_bytes(blocks.max(self.kept_blocks()));
+    pub fn bytes_beyond(&self, blocks: Counts) -> usize {
+        let left = self
+            .needs
+            .cache_bytes(blocks.max(self.kept_blocks()).min(self.scheduler.usage().capacity));
         self.footprint().cache_bytes.saturating_sub(left)
     }
 
@@ -148,7 +153,25 @@ impl Tenant {
         if self.slack_bytes() == 0 {
             return Ok(());
         }
-        let blocks = self.needs.rounded(self.scheduler.usage().filled.max(self.kept_blocks()));
+        self.shrink(self.scheduler.usage().filled.max(self.kept_blocks()))
+    }
+
+    /// Frees what the `needed` blocks lack from each group that has more than those.
+    pub fn rebalance(&mut self, needed: Counts) -> Result<()> {
+        let Usage { held, capacity, .. } = self.scheduler.usage();
+        let bytes = self.needs.cache_bytes(needed.max(capacity)) - self.needs.cache_bytes(capacity);
+        let groups = self.needs.layouts.iter().zip(capacity.iter());
+        let fewer = groups.map(|(layout, blocks)| {
+            blocks
+                .saturating_sub(bytes.div_ceil(layout.stride).next_multiple_of(layout.slab_blocks))
+        });
+        let kept = Counts::from_iter(fewer).max(needed).max(held).min(capacity);
+        self.scheduler.forget_down_to(self.needs.rounded(kept));
+        self.shrink(kept)
+    }
+
+    fn shrink(&mut self, blocks: Counts) -> Result<()> {
+        let blocks = self.needs.rounded(blocks).min(self.scheduler.usage().capacity);
         let moves = self.scheduler.shrink(blocks);
         self.stage().resize_cache(blocks, &moves)
     }

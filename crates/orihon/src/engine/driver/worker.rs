@@ -10,6 +10,7 @@ use super::room::Claim;
 use super::tenant::{State, Tenant};
 use super::{Command, Commons, Order, Reply};
 use crate::engine::MemoryUse;
+use crate::ops::Counts;
 use crate::schedule::{Grant, Want};
 use crate::{Error, ErrorKind, Result};
 
@@ -155,6 +156,13 @@ impl Worker {
     }
 
     fn fill_queue(&mut self, tenant: &mut Tenant) -> Result<()> {
+        if let Some(needed) = tenant.cramped {
+            if !tenant.is_at_rest() {
+                return Ok(());
+            }
+            tenant.rebalance(needed)?;
+            tenant.cramped = None;
+        }
         // It lets its jobs run out while a model that holds less is short, which evens out their
         // shares without preempting anything.
         let (held, is_new) = (tenant.held_bytes(), Instant::now() < tenant.tenure_end);
@@ -168,16 +176,19 @@ impl Worker {
         let stage = tenant.stage.as_mut().expect("it is awake");
         tenant.scheduler.guess(|questions| stage.guess(questions))?;
         loop {
-            let Tenant { scheduler, stage, needs, refused, grew_at, .. } = tenant;
+            let Tenant { scheduler, stage, needs, refused, cramped, grew_at, .. } = tenant;
             let (stage, mut fault) = (stage.as_mut().expect("it is awake"), Ok(()));
-            let step = scheduler.next_step(admits, &mut |want: Want| {
-                let blocks = needs.rounded(want.blocks);
+            let step = scheduler.next_step(admits, &mut |want: Want, capacity| {
+                let blocks = needs.rounded(want.blocks.max(capacity));
+                let is_allowed = needs.cache_bytes(blocks) <= stage.limits().cache_bytes;
+                let has_spare = !capacity.within(needs.rounded(want.blocks));
                 let bytes = needs.cache_bytes(blocks).saturating_sub(stage.footprint().cache_bytes);
                 let rather = want.instead_of.map(|at| Claim::Rather(self.prefix_worth(at)));
                 let headroom =
                     if rather.is_some() { self.headroom(needs.cache_bytes(blocks)) } else { 0 };
-                let grown = self
-                    .make_room(bytes + headroom, rather.unwrap_or(needy))
+                let room =
+                    is_allowed.then(|| self.make_room(bytes + headroom, rather.unwrap_or(needy)));
+                let grown = (room.unwrap_or(Ok(false)))
                     .and_then(|room| Ok(room && self.granted(stage.resize_cache(blocks, &[]))?));
                 let is_coming =
                     self.tenants.iter().any(|other| other.state == State::FallingAsleep);
@@ -186,7 +197,12 @@ impl Worker {
                         *grew_at = Instant::now();
                         return Grant::Blocks(blocks);
                     }
-                    Ok(false) if is_coming => return Grant::Soon,
+                    Ok(false) if is_coming && is_allowed => return Grant::Soon,
+                    Ok(false) if has_spare && rather.is_none() => {
+                        cramped.get_or_insert(want.blocks);
+                        return Grant::Soon;
+                    }
+                    Ok(false) if !is_allowed => {}
                     Ok(false) => *refused = refused.or(rather.is_none().then_some(bytes)),
                     Err(error) => fault = Err(error),
                 }
@@ -218,6 +234,6 @@ fn start_afresh(tenant: &mut Tenant, error: Error) -> Result<()> {
     }
     tenant.fail_all(&error);
     tenant.scheduler.complete(Vec::new(), |_, _| {});
-    tenant.scheduler.forget_down_to(0);
+    tenant.scheduler.forget_down_to(Counts::NONE);
     Ok(())
 }

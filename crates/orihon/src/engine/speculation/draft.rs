@@ -1,7 +1,9 @@
 //! Running a draft model. It computes only when it is asked, and first catches up.
 
 use crate::backend::Stage;
-use crate::ops::{Entry, Input, Limits, Move, Outcome, Output, Pick, Question, Step, random};
+use crate::ops::{
+    Counts, Entry, Input, Limits, Move, Outcome, Output, Pick, Question, Step, random,
+};
 use crate::{ErrorKind, Result};
 
 pub struct Draft {
@@ -9,6 +11,7 @@ pub struct Draft {
     /// Where its cache groups start among the scheduler's.
     pub first_group: usize,
     limits: Limits,
+    pub blocks: Counts,
     /// For each position of each block of its first group, a hash of the prefix that it was
     /// computed from. A collision could only spoil a guess.
     marks: Vec<u64>,
@@ -24,18 +27,14 @@ struct Cursor<'a> {
 
 impl Draft {
     pub fn new(stage: Box<dyn Stage>, first_group: usize) -> Self {
-        Self { limits: stage.limits(), stage, first_group, marks: Vec::new() }
+        Self { limits: stage.limits(), stage, first_group, blocks: Counts::NONE, marks: Vec::new() }
     }
 
-    pub fn blocks(&self) -> usize {
-        self.marks.len() / self.limits.block_tokens
+    pub fn claim(&mut self, blocks: Counts) -> Result<()> {
+        self.stage.claim(blocks).map(|()| self.note(blocks))
     }
 
-    pub fn claim(&mut self, blocks: usize) -> Result<()> {
-        self.stage.claim(blocks).map(|()| self.marks.resize(blocks * self.limits.block_tokens, 0))
-    }
-
-    pub fn resize_cache(&mut self, blocks: usize, moves: &[Move]) -> Result<()> {
+    pub fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
         let own = |m: &Move| Move { group: m.group - self.first_group, ..*m };
         let (moves, size) = (Vec::from_iter(moves.iter().map(own)), self.limits.block_tokens);
         self.stage.resize_cache(blocks, &moves)?;
@@ -43,8 +42,13 @@ impl Draft {
             let from = from as usize * size;
             self.marks.copy_within(from..from + size, to as usize * size);
         }
-        self.marks.resize(blocks * size, 0);
+        self.note(blocks);
         Ok(())
+    }
+
+    fn note(&mut self, blocks: Counts) {
+        self.blocks = blocks;
+        self.marks.resize(blocks[0] * self.limits.block_tokens, 0);
     }
 
     /// A step that finds no memory only costs the guesses.
@@ -126,7 +130,7 @@ impl Draft {
         let tables = cursor.question.blocks[self.first_group..].iter();
         let blocks = tables.map(|table| table[..count].to_vec()).collect();
         let output = Output::Picks(pick.into_iter().cloned().collect());
-        Entry { position, input: Input::Tokens(tokens), blocks, output }
+        Entry::new(position, Input::Tokens(tokens), blocks, output)
     }
 
     fn slot(&self, cursor: &Cursor) -> usize {

@@ -8,7 +8,7 @@ use crate::backend::{Backend, Stage, StageOptions};
 use crate::checkpoint::Checkpoint;
 use crate::error::require;
 use crate::model::{self, Architecture};
-use crate::ops::{Limits, Op};
+use crate::ops::{Keeping, Limits, Op, Program};
 use crate::schedule::Guessing;
 use crate::text::Tokenizer;
 use crate::{Error, Result};
@@ -31,6 +31,13 @@ impl Speculation {
     }
 }
 
+/// A wrong guess has to be taken back.
+pub(super) fn check_reversible(program: &Program) -> Result<()> {
+    let is_recurrent = program.groups.iter().any(|group| group.keeping() == Keeping::State);
+    require!(!is_recurrent, "its recurrent layers cannot take back a wrong guess");
+    Ok(())
+}
+
 impl ModelBuilder {
     /// Joins the draft model, if there is one, to the stage of the model that it guesses for.
     pub(super) fn with_draft(
@@ -45,6 +52,7 @@ impl ModelBuilder {
         let pair = || {
             let checkpoint = Checkpoint::fetching(source, self.fetch(), &*self.on_download)?;
             let Architecture { context, mut program, .. } = model::build(&checkpoint)?;
+            check_reversible(&program)?;
             let own = Tokenizer::load(&checkpoint)?;
             let Some(Op::Head(head)) = program.ops.last_mut() else {
                 return Err(Error::checkpoint("it cannot generate text"));

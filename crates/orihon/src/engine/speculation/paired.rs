@@ -3,7 +3,7 @@
 use super::draft::Draft;
 use crate::Result;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
-use crate::ops::{Limits, Move, Outcome, Question, Step};
+use crate::ops::{Counts, Keeping, Limits, Move, Outcome, Question, Step};
 
 /// The draft's cache groups follow the target's.
 pub struct Paired {
@@ -25,12 +25,12 @@ impl Paired {
             weight_bytes: own.weight_bytes + other.weight_bytes,
             buffer_bytes: own.buffer_bytes + other.buffer_bytes,
             layouts: [&own.layouts[..], &other.layouts].concat(),
+            // A draft lags behind, and may have to catch up from any position.
+            keepings: [&own.keepings[..], &vec![Keeping::All; other.keepings.len()]].concat(),
             copies_to_host: own.copies_to_host,
         };
-        let blocks = needs.most_blocks(options)?;
-        let context = limits.context.min(blocks * limits.block_tokens);
+        let limits = needs.fit(limits, options)?;
         let draft = Draft::new(draft, own.layouts.len());
-        let limits = Limits { blocks, context, ..limits };
         Ok(Self { target, draft, needs, limits, is_claimed: false })
     }
 
@@ -42,7 +42,7 @@ impl Paired {
 
     fn release(&mut self) -> Result<()> {
         self.is_claimed = false;
-        if self.draft_has_cache() { Ok(()) } else { self.draft.resize_cache(0, &[]) }
+        if self.draft_has_cache() { Ok(()) } else { self.draft.resize_cache(Counts::NONE, &[]) }
     }
 }
 
@@ -74,9 +74,10 @@ impl Stage for Paired {
         self.target.calibrates()
     }
 
-    fn claim(&mut self, blocks: usize) -> Result<()> {
-        let before = self.draft.blocks();
-        self.draft.claim(blocks)?;
+    fn claim(&mut self, blocks: Counts) -> Result<()> {
+        let ([blocks, drafted], before) =
+            (blocks.split_at(self.draft.first_group), self.draft.blocks);
+        self.draft.claim(drafted)?;
         if let Err(error) = self.target.claim(blocks) {
             self.draft.stage.give_up();
             return self.draft.resize_cache(before, &[]).and(Err(error));
@@ -109,15 +110,16 @@ impl Stage for Paired {
         self.draft.stage.drop_copy(kept);
     }
 
-    fn resize_cache(&mut self, blocks: usize, moves: &[Move]) -> Result<()> {
+    fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
         let (own, other) =
             moves.split_at(moves.partition_point(|m| m.group < self.draft.first_group));
-        let before = self.draft.blocks();
+        let ([blocks, drafted], before) =
+            (blocks.split_at(self.draft.first_group), self.draft.blocks);
         if self.draft_has_cache() {
-            self.draft.resize_cache(blocks, other)?;
+            self.draft.resize_cache(drafted, other)?;
         }
         let resized = self.target.resize_cache(blocks, own);
-        if resized.is_err() && self.draft.blocks() > before {
+        if resized.is_err() && !self.draft.blocks.within(before) {
             self.draft.resize_cache(before, &[])?;
         }
         resized

@@ -12,7 +12,7 @@ fn configured(fixture: &str, fields: Value) -> Program {
 /// Each layer's group, its place there, and its rope.
 fn places(program: &Program) -> Vec<(usize, usize, usize)> {
     let place = |op: &Op| match op {
-        Op::RopeAndStore(op) => Some((op.cache.group, op.cache.layer, op.rope)),
+        Op::RopeAndStore(op) => Some((op.cache.group, op.cache.layer, op.rope?)),
         _ => None,
     };
     program.ops.iter().filter_map(place).collect()
@@ -99,7 +99,7 @@ fn a_bad_config_is_refused_by_field_before_the_weights_are_touched() {
     let llama3 =
         json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4});
     for (fields, words) in [
-        (json!({"model_type": "mamba"}), "model_type is mamba, which is not supported; the text"),
+        (json!({"model_type": "mamba"}), "model_type is mamba, which is not supported; the fam"),
         (json!({"model_type": "own", "auto_map": {}}), "the code in auto_map is never run"),
         (json!({"model_type": null, "architectures": []}), "model_type is missing"),
         (json!({"model_type": "qwen2_vl", "text_config": {"model_type": "qwen2"}}), "qwen2_vl"),
@@ -107,7 +107,7 @@ fn a_bad_config_is_refused_by_field_before_the_weights_are_touched() {
         (json!({"is_causal": false}), "is_causal"),
         (json!({"quantization_config": {"quant_method": "hqq"}}), "quantised with hqq"),
         (json!({"quantization": {"bits": 4}}), "quantised with MLX"),
-        (json!({"hidden_act": "gelu"}), "hidden_act is gelu"),
+        (json!({"hidden_act": "relu"}), "hidden_act is relu"),
         (json!({"hidden_size": "absent"}), "hidden_size is missing"),
         (json!({"hidden_size": "64"}), "hidden_size must be"),
         (json!({"intermediate_size": 1.5}), "intermediate_size must be"),

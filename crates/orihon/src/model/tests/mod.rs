@@ -5,7 +5,7 @@ mod tensors;
 
 use super::*;
 use crate::checkpoint::scratch::{Scratch, open};
-use crate::ops::{Buffer, CacheGroup, Linear, Op};
+use crate::ops::{Buffer, CacheGroup, Form, Linear, Op};
 use crate::testing::fixture;
 
 fn load(scratch: &Scratch) -> Result<Architecture> {
@@ -40,7 +40,10 @@ fn each_fixture_has_the_features_of_its_family() {
         let model = build(&open(fixture(name)).unwrap()).unwrap();
         let program = &model.program;
         assert_eq!((model.family, model.context, is_tied(program)), (family, 2048, tied));
-        assert_eq!(program.groups, [CacheGroup { layers: 2, kv_heads, head_size, window }]);
+        assert_eq!(
+            program.groups,
+            [CacheGroup { layers: 2, kv_heads, head_size, window, form: Form::Keys }]
+        );
         assert_eq!(linears(program).next().unwrap().bias.as_ref().map(Vec::len), bias);
         assert_eq!(program.head().unwrap().vocabulary, 403);
     }
@@ -75,7 +78,7 @@ fn a_layer_is_six_ops_over_its_own_tensors() {
     let expected = [
         "Hidden q_proj+k_proj+v_proj Store Qkv",
         "Attended o_proj Add Hidden",
-        "Hidden gate_proj+up_proj SiluGate Inner",
+        "Hidden gate_proj+up_proj Gate(Silu) Inner",
         "Inner down_proj Add Hidden",
     ];
     assert_eq!(products.collect::<Vec<_>>(), expected);
@@ -88,6 +91,7 @@ fn random_shapes_have_the_sizes_of_the_real_models() {
         ("llama-3.1-8b", 8_030_261_248),
         ("llama-3.2-1b", 1_235_814_400),
         ("qwen3-0.6b", 596_049_920),
+        ("qwen3-30b-a3b", 30_532_122_624),
         ("smollm2-135m", 134_515_008),
         ("smollm2-360m", 361_821_120),
         ("tiny", 426_624),

@@ -3,6 +3,7 @@
 mod packed;
 mod scaled;
 mod staged;
+mod views;
 
 use std::fs::File;
 use std::io;
@@ -11,6 +12,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use packed::{Packed, Packing};
+use staged::Staging;
+pub use views::paired_place;
 
 use super::quant::Quant;
 use super::{Element, random};
@@ -31,18 +34,44 @@ pub struct Tensor {
 pub enum Source {
     /// Read, not mapped: a mapping would count twice in the resident size, and would turn a file
     /// that shrinks into a signal instead of an error.
-    File { file: Arc<File>, path: PathBuf, offset: u64 },
+    File {
+        file: Arc<File>,
+        path: PathBuf,
+        offset: u64,
+    },
     /// Value `i` is `deviation * random::bell(seed, i)`, so that a device can make it in place.
-    Random { seed: u64, deviation: f32 },
+    Random {
+        seed: u64,
+        deviation: f32,
+    },
     /// Random codes under fixed scales, which are far quicker to make than fitted ones.
-    RandomCodes { quant: Quant, seed: u64, deviation: f32 },
+    RandomCodes {
+        quant: Quant,
+        seed: u64,
+        deviation: f32,
+    },
     /// The values of a tensor of the same shape, in another format.
     Converted(Arc<Tensor>),
-    /// A tensor of the same shape and format in which the two halves of each head's rows
-    /// alternate, as GGUF has Llama's queries and keys. `head_size` is even and divides the rows.
-    Paired { stored: Arc<Tensor>, head_size: usize },
+    /// Row `i` is row `order[i]` of a tensor of the same format.
+    Selected {
+        stored: Arc<Tensor>,
+        order: Vec<usize>,
+    },
+    Transposed {
+        stored: Arc<Tensor>,
+        staging: Staging<Vec<u8>>,
+    },
+    /// Two tensors of bytes. See [`Tensor::mxfp4`].
+    Mxfp4 {
+        codes: Arc<Tensor>,
+        exponents: Arc<Tensor>,
+    },
     /// Codes in e4m3, and a scale for each `tile` of so many rows and columns. The element is bf16.
-    Fp8 { codes: Arc<Tensor>, scales: Arc<Tensor>, tile: [usize; 2] },
+    Fp8 {
+        codes: Arc<Tensor>,
+        scales: Arc<Tensor>,
+        tile: [usize; 2],
+    },
     /// A tensor of the same shape, as e4m3 codes of `value / scale`. A row's scale is its largest
     /// magnitude over 448, and at least `f32::MIN_POSITIVE`. The element is bf16.
     RoundedToFp8(Arc<Tensor>),
@@ -79,8 +108,13 @@ impl Tensor {
             Source::RoundedToFp8(original) => format!("fp8 of {}", original.identity()),
             Source::Packed(packed) => packed.identity(),
             Source::Converted(original) => original.identity(),
-            Source::Paired { stored, head_size } => {
-                format!("paired {head_size} {}", stored.identity())
+            Source::Selected { stored, order } => {
+                let order = blake3::hash(bytemuck::cast_slice(order));
+                format!("rows {order} of {}", stored.identity())
+            }
+            Source::Transposed { stored, .. } => format!("transposed {}", stored.identity()),
+            Source::Mxfp4 { codes, exponents } => {
+                format!("{} times {}", codes.identity(), exponents.identity())
             }
         };
         format!("{} {}x{} of {source}", self.element, self.rows, self.columns)
@@ -123,25 +157,14 @@ impl Tensor {
                 }
                 Ok(())
             }
-            Source::Paired { stored, head_size } => stored.read_unpaired(*head_size, rows, bytes),
-        }
-    }
-
-    /// Reads once for each head, from the first row that is needed to the last.
-    fn read_unpaired(&self, head_size: usize, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
-        let (width, mut span) = (self.row_bytes(), Vec::new());
-        let mut targets = bytes.chunks_exact_mut(width);
-        for head in rows.start / head_size..rows.end.div_ceil(head_size) {
-            let wanted = rows.start.max(head * head_size)..rows.end.min((head + 1) * head_size);
-            let places = wanted.map(|row| paired_place(row, head_size));
-            let Some((first, last)) = places.clone().min().zip(places.clone().max()) else { break };
-            span.resize((last + 1 - first) * width, 0);
-            self.read_rows(first..last + 1, &mut span)?;
-            for (place, target) in places.zip(&mut targets) {
-                target.copy_from_slice(&span[(place - first) * width..][..width]);
+            Source::Selected { stored, order } => stored.read_selected(&order[rows], bytes),
+            Source::Transposed { stored, staging } => {
+                self.read_transposed((stored, staging), &Vec::from_iter(rows), bytes)
+            }
+            Source::Mxfp4 { codes, exponents } => {
+                views::read_mxfp4([codes, exponents], rows, bytes)
             }
         }
-        Ok(())
     }
 
     /// This tensor in `element`, whose blocks divide its rows. It is converted as it is read,
@@ -162,7 +185,11 @@ impl Tensor {
 
     /// What [`Linear::input_order`](super::Linear::input_order) has to be for this matrix.
     pub fn input_order(&self) -> Option<&[u32]> {
-        if let Source::Packed(packed) = &self.source { packed.order.as_deref() } else { None }
+        match &self.source {
+            Source::Packed(packed) => packed.order.as_deref(),
+            Source::Selected { stored, .. } => stored.input_order(),
+            _ => None,
+        }
     }
 
     /// Every value, widened. Meant for vectors and small matrices.
@@ -177,12 +204,6 @@ impl Tensor {
         self.element.decode(&bytes, &mut values);
         Ok(values)
     }
-}
-
-/// Where [`Source::Paired`] keeps a row.
-pub fn paired_place(row: usize, head_size: usize) -> usize {
-    let (within, half) = (row % head_size, head_size / 2);
-    row - within + 2 * (within % half) + within / half
 }
 
 #[cfg(unix)]

@@ -45,7 +45,7 @@ pub struct Packed {
     pub scales: Tensor,
     /// The stored column of each column that is read, if those of a group are not neighbours.
     pub order: Option<Vec<u32>>,
-    pub staging: Staging,
+    pub staging: Staging<Staged>,
 }
 
 impl Packed {
@@ -71,7 +71,7 @@ impl Packed {
 
     /// Reads rows of `whole`, whose source this is.
     pub(super) fn read(&self, whole: &Tensor, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
-        let staged = self.staging.lend(self, rows.len(), whole.rows)?;
+        let staged = self.staging.lend(rows.len(), whole.rows, || Staged::new(self))?;
         let width = whole.columns * self.bits / 32;
         let words = self.words(&staged, rows.clone(), width)?;
         let (mut codes, mut sorted) = (vec![0; whole.columns], vec![0; whole.columns]);

@@ -1,4 +1,4 @@
-//! Keeps a packed matrix in memory from its first row that is read to its last.
+//! Keeps a matrix in memory from its first row that is read to its last.
 //!
 //! A row of a transposed matrix is spread over all of its file, a few bytes at a time, and reading
 //! those one by one would take minutes for a model.
@@ -16,8 +16,7 @@ use crate::lock::lock;
 const SLAB_LINES: usize = 64;
 
 /// What is kept, and the number of rows that it has served.
-#[derive(Default)]
-pub struct Staging(Mutex<Option<(Arc<Staged>, usize)>>);
+pub struct Staging<T>(Mutex<Option<(Arc<T>, usize)>>);
 
 pub struct Staged {
     pub scales: Vec<f32>,
@@ -27,13 +26,24 @@ pub struct Staged {
     unclaimed: AtomicUsize,
 }
 
-impl Staging {
+impl<T> Default for Staging<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Staging<T> {
     /// For reading `count` of the matrix's `rows`. It is let go once as many as all have been read.
-    pub fn lend(&self, packed: &Packed, count: usize, rows: usize) -> Result<Arc<Staged>> {
+    pub fn lend(
+        &self,
+        count: usize,
+        rows: usize,
+        read: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
         let mut kept = lock(&self.0);
         let (staged, served) = match kept.take() {
             Some(kept) => kept,
-            None => (Arc::new(Staged::new(packed)?), 0),
+            None => (Arc::new(read()?), 0),
         };
         *kept = (served + count < rows).then(|| (staged.clone(), served + count));
         Ok(staged)
@@ -46,7 +56,7 @@ impl Staging {
 }
 
 impl Staged {
-    fn new(Packed { codes, zeros: stored, scales, .. }: &Packed) -> Result<Self> {
+    pub fn new(Packed { codes, zeros: stored, scales, .. }: &Packed) -> Result<Self> {
         let mut zeros = Vec::new();
         if let Some(stored) = stored {
             zeros.resize(stored.rows * stored.columns, [0; 4]);
@@ -76,7 +86,7 @@ impl Staged {
     }
 }
 
-impl fmt::Debug for Staging {
+impl<T> fmt::Debug for Staging<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Staging")
     }

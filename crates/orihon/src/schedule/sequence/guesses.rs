@@ -29,6 +29,7 @@ impl Sequence {
             count = self.guesses.len();
         }
         if count > 0 {
+            self.trim(cache);
             count =
                 count.min(cache.stretch(&mut self.lease, length + count).saturating_sub(length));
         }
@@ -41,7 +42,7 @@ impl Sequence {
         let (tokens, end) = (&self.tokens[..], self.tokens.len() + count);
         let pick = |at| Pick { logprobs: None, ..self.draw(at, &self.adjustments) };
         let picks = (tokens.len()..end).map(pick).collect();
-        Question { tokens, blocks: self.lease.tables(end.div_ceil(block_tokens)), picks }
+        Question { tokens, blocks: self.lease.tables(end, block_tokens), picks }
     }
 
     /// The draw that plain decoding would make after each guess, had it been drawn.

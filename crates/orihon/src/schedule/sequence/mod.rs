@@ -1,13 +1,14 @@
 //! One job's progress. Counts advance when a step is made, ahead of its result.
 
 mod guesses;
+mod snapshots;
 
 use super::adjustments::Adjustments;
 use super::blocks::{Cache, Grow, Lease};
 use super::guesser::Guesser;
 use super::prefix::Prefixes;
 use super::{Finish, Job, JobId, Update};
-use crate::ops::{Draw, Entry, Input, Outcome, Output, Pick, Selection, random};
+use crate::ops::{Draw, Entry, Input, Keeping, Outcome, Output, Pick, Selection, random};
 
 pub struct Sequence {
     id: JobId,
@@ -24,6 +25,8 @@ pub struct Sequence {
     /// Whether the step that ends it at `max_tokens` has been made.
     exhausted: bool,
     cached_tokens: Option<usize>,
+    /// The positions in its prompt at which a recurrent state is kept.
+    marks: Vec<usize>,
     adjustments: Adjustments,
     prefixes: Prefixes,
     guesser: Guesser,
@@ -51,8 +54,9 @@ impl Sequence {
             place: (0, 0),
             exhausted: false,
             cached_tokens: None,
+            marks: Vec::new(),
             adjustments: Adjustments::default(),
-            prefixes: Prefixes::new(&job.cache_salt),
+            prefixes: Prefixes::new(&job.cache_salt, job.manner.long_rope),
             guesser: Guesser::new(),
             guesses: Vec::new(),
             lease: Lease::default(),
@@ -81,28 +85,36 @@ impl Sequence {
     }
 
     /// Takes blocks for all known tokens, and skips the positions that the prefix cache has.
-    pub fn admit(&mut self, cache: &mut Cache, grow: Grow) -> bool {
-        if self.draws_in_flight > 0 || self.exhausted {
+    pub fn admit(&mut self, room: usize, cache: &mut Cache, grow: Grow) -> bool {
+        let fewest_rows = if cache.has(Keeping::Nothing) { self.tokens.len() } else { 1 };
+        if self.draws_in_flight > 0 || self.exhausted || room < fewest_rows {
             return false;
         }
         // A position whose logits are needed has to be computed, cached or not.
         let still_scoring = self.scored + 1 < self.job.prompt.len();
         let skippable = if still_scoring { self.scored } else { self.tokens.len() - 1 };
         let prefixes = self.prefixes.of(&self.tokens[..skippable], cache.block_tokens);
-        let Some((lease, cached)) = cache.lease(prefixes, self.tokens.len(), grow) else {
+        let Some((lease, hit)) = cache.lease(prefixes, self.tokens.len(), grow) else {
             return false;
         };
-        (self.lease, self.computed) = (lease, cached);
+        (self.lease, self.computed) = (lease, hit.usable);
+        self.place_marks(hit.common, cache);
         if self.cached_tokens.is_none() {
             // Not made sooner, since thousands of jobs may be waiting.
-            (self.cached_tokens, self.adjustments) = (Some(cached), Adjustments::new(&self.job));
+            (self.cached_tokens, self.adjustments) =
+                (Some(hit.usable), Adjustments::new(&self.job));
         }
         true
     }
 
-    /// Makes room for one more position.
-    pub fn grow(&mut self, cache: &mut Cache, grow: Grow) -> bool {
-        cache.extend(&mut self.lease, self.computed + 1, grow)
+    pub fn trim(&mut self, cache: &mut Cache) {
+        cache.trim(&mut self.lease, self.computed);
+    }
+
+    /// Makes room for up to `rows` more known positions, or for the one that is being drawn.
+    pub fn grow(&mut self, rows: usize, cache: &mut Cache, grow: Grow) -> bool {
+        let end = self.tokens.len().clamp(self.computed + 1, self.computed + rows);
+        cache.extend(&mut self.lease, end, grow)
     }
 
     pub fn give_up_blocks(&mut self, cache: &mut Cache) {
@@ -121,8 +133,9 @@ impl Sequence {
         let length = self.tokens.len() + self.draws_in_flight;
         let left = self.job.max_tokens - (length - self.job.prompt.len());
         // Picks belong to an entry's last positions, and nothing is picked after a final token.
-        let target = if left == 0 { (length - 1).max(self.computed + 1) } else { length };
-        let (start, end) = (self.computed, target.min(self.computed + room));
+        let target =
+            if left == 0 && !self.job.pools { (length - 1).max(self.computed + 1) } else { length };
+        let (start, end) = (self.computed, target.min(self.computed + room).min(self.next_mark()));
         let mut guesses = std::mem::take(&mut self.guesses);
         guesses.truncate(room - (end - start));
         let input = match self.draws_in_flight {
@@ -139,8 +152,9 @@ impl Sequence {
         (self.place, self.exhausted) = (place, is_last);
         // Published before the step runs, so that jobs admitted into the same step share it.
         self.publish(cache);
-        let blocks = self.lease.tables((end + guesses.len()).div_ceil(cache.block_tokens));
-        let entry = Entry { position: start, input, blocks, output: Output::Picks(picks) };
+        let blocks = self.lease.tables(end + guesses.len(), cache.block_tokens);
+        let output = if is_last && self.job.pools { Output::Pooled } else { Output::Picks(picks) };
+        let entry = Entry { position: start, input, blocks, manner: self.job.manner, output };
         (entry, Ticket { id: self.id, draws, is_last, guesses })
     }
 
@@ -156,6 +170,9 @@ impl Sequence {
         self.draws_in_flight -= usize::from(ticket.draws);
         let mut scored = match outcome {
             Outcome::Picks(picks) => picks,
+            Outcome::Pooled(pooled) => {
+                return vec![Update { pooled, finish: Some(Finish::Length), ..blank }];
+            }
             _ if guesses.is_empty() => {
                 return vec![Update { finish: Some(Finish::NotFinite), ..blank }];
             }
@@ -180,7 +197,7 @@ impl Sequence {
             let (finish, was_guessed) =
                 (self.push(picked.token), guesses.get(index) == Some(&picked.token));
             let (scored, generated) = (std::mem::take(&mut scored), Some(picked));
-            updates.push(Update { scored, generated, was_guessed, finish, ..blank });
+            updates.push(Update { scored, generated, was_guessed, finish, ..blank.clone() });
             if finish.is_some() || !was_guessed {
                 break;
             }
@@ -223,5 +240,6 @@ impl Sequence {
     fn publish(&mut self, cache: &mut Cache) {
         let filled = &self.tokens[..self.computed.min(self.tokens.len())];
         cache.publish(&mut self.lease, self.prefixes.of(filled, cache.block_tokens));
+        self.offer_snapshot(cache);
     }
 }

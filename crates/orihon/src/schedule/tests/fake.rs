@@ -2,12 +2,12 @@
 
 use super::*;
 
-pub const GROUPS: usize = 2;
 const VOCABULARY: u64 = 7;
 
 /// Any wrong block, position, random number or penalty changes its picks.
 pub struct FakeStage {
     pub limits: Limits,
+    pub groups: Vec<Keeping>,
     /// By group, block and offset: the hash of the prefix that ends there.
     pub slots: HashMap<(usize, u32, usize), u64>,
     pub last_picks: Vec<Option<u32>>,
@@ -19,10 +19,20 @@ impl FakeStage {
     pub fn submit(&mut self, step: Step) {
         assert!(step.rows() <= self.limits.step_rows);
         assert!(step.entries.len() <= self.limits.step_entries);
+        self.check_states(&step);
         let outcomes: Vec<_> = step.entries.iter().map(|entry| self.run(entry)).collect();
         self.last_picks = outcomes.iter().map(|picks| picks.last().map(|p| p.token)).collect();
         self.results.push_back(outcomes.into_iter().map(Outcome::Picks).collect());
         self.steps.push(step);
+    }
+
+    /// Entries run at once on a real stage, so none may touch a state that another writes.
+    fn check_states(&self, step: &Step) {
+        for group in (0..self.groups.len()).filter(|&group| self.groups[group] == Keeping::State) {
+            let tables = step.entries.iter().map(|entry| &entry.blocks[group]);
+            let users = |block| tables.clone().filter(|table| table.contains(&block)).count();
+            assert!(tables.clone().all(|table| users(table[1]) == 1), "{step:?}");
+        }
     }
 
     pub fn run(&mut self, entry: &Entry) -> Vec<Picked> {
@@ -33,15 +43,25 @@ impl FakeStage {
             }
             Input::Hidden(_) => unreachable!(),
         };
-        let size = self.limits.block_tokens;
-        let slots =
-            |at: usize| (0..GROUPS).map(move |g| (g, entry.blocks[g][at / size], at % size));
-        let mut states = Vec::new();
+        let (size, mut states) = (self.limits.block_tokens, Vec::new());
         for (at, token) in (entry.position..).zip(tokens) {
-            let cached = (0..at).flat_map(slots).map(|slot| self.slots[&slot]);
-            let state = cached.fold(token.into(), random::bits);
-            assert!(slots(at).all(|(_, block, _)| (block as usize) < self.limits.blocks));
-            self.slots.extend(slots(at).map(|slot| (slot, state)));
+            let (mut read, mut written) = (Vec::new(), Vec::new());
+            for (group, (keeping, table)) in self.groups.iter().zip(&entry.blocks).enumerate() {
+                let slot = |at: usize| (group, table[at / size], at % size);
+                let state = |moved: bool| (group, table[usize::from(moved)], 0);
+                match *keeping {
+                    Keeping::State => read.extend((at > 0).then(|| state(at > entry.position))),
+                    Keeping::Window(keys) => {
+                        read.extend(((at + 1).saturating_sub(keys)..at).map(slot))
+                    }
+                    Keeping::All | Keeping::Nothing => read.extend((0..at).map(slot)),
+                }
+                written.push(if *keeping == Keeping::State { state(true) } else { slot(at) });
+                assert!(table.iter().all(|&block| (block as usize) < self.limits.blocks[group]));
+                assert!(*keeping != Keeping::Nothing || entry.position == 0);
+            }
+            let state = read.iter().map(|slot| self.slots[slot]).fold(token.into(), random::bits);
+            self.slots.extend(written.into_iter().map(|slot| (slot, state)));
             states.push(state);
         }
         let states = &states[states.len() - entry.picks().len()..];

@@ -4,15 +4,15 @@ use super::*;
 
 const DRAFT: Option<Guessing> = Some(Guessing { has_draft: true, rows: 8 });
 
-pub fn whole_sequence(job: &Job) -> Vec<u32> {
-    let generated = alone(job).generated.into_iter().map(|picked| picked.token);
+pub fn whole_sequence(groups: &[Keeping], job: &Job) -> Vec<u32> {
+    let generated = alone_in(groups, job).generated.into_iter().map(|picked| picked.token);
     job.prompt.iter().copied().chain(generated).collect()
 }
 
 fn foreseeing(limits: Limits, jobs: &[Job]) -> Rig {
     let mut rig = Rig::guessing(limits, DRAFT);
-    rig.foresight = jobs.iter().map(whole_sequence).collect();
-    rig.scheduler.grow(limits.blocks);
+    rig.foresight = jobs.iter().map(|job| whole_sequence(PLAIN, job)).collect();
+    rig.scheduler.grow(rig.stage.limits.blocks);
     jobs.iter().for_each(|job| _ = rig.scheduler.add(job.clone()));
     rig
 }
@@ -58,7 +58,7 @@ fn guesses_in_flight_outlive_preemption_and_logits_that_are_not_finite() {
         rig.turn();
         let guesses = rig.foresight[0][4..6].to_vec();
         rig.scheduler.guess(|_| Ok(vec![guesses])).unwrap();
-        rig.stage.submit(rig.scheduler.next_step(true, &mut |_| Grant::Refused).unwrap());
+        rig.stage.submit(rig.scheduler.next_step(true, &mut |_, _| Grant::Refused).unwrap());
         assert!(!preempts || rig.scheduler.preempt_youngest());
         if spoils {
             rig.stage.results[0][0] = Outcome::NotFinite;

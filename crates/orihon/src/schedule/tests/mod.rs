@@ -1,6 +1,7 @@
 //! The scheduler against a fake stage.
 
 mod fake;
+mod groups;
 mod guessing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -9,9 +10,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::ops::{Adjustment, Entry, Input, Pick, Picked, Sampling, Selection, random};
+use crate::ops::{
+    Adjustment, Entry, Input, Manner, Output, Pick, Picked, Sampling, Selection, random,
+};
 use crate::testing::seeded;
-use fake::{FakeStage, GROUPS};
+use fake::FakeStage;
 
 #[derive(Debug, Default, PartialEq)]
 struct Transcript {
@@ -35,11 +38,18 @@ impl Rig {
     }
 
     fn guessing(limits: Limits, guessing: Option<Guessing>) -> Self {
+        Self::of(PLAIN, limits, guessing)
+    }
+
+    /// Each group may have as many blocks as the first of `limits`, or else a hundred.
+    fn of(groups: &[Keeping], limits: Limits, guessing: Option<Guessing>) -> Self {
+        let most = Some(limits.blocks[0]).filter(|&blocks| blocks > 0).unwrap_or(100);
+        let limits = Limits { blocks: Counts::same(groups.len(), most), ..limits };
         let (slots, last_picks, results, steps) = Default::default();
-        let stage = FakeStage { limits, slots, last_picks, results, steps };
+        let stage = FakeStage { limits, groups: groups.into(), slots, last_picks, results, steps };
         let (transcripts, cached, foresight) = Default::default();
         Self {
-            scheduler: Scheduler::new(limits, GROUPS, guessing),
+            scheduler: Scheduler::new(limits, groups, guessing),
             stage,
             transcripts,
             cached,
@@ -62,7 +72,9 @@ impl Rig {
         self.scheduler.guess(|questions| Ok(questions.iter().map(answer).collect())).unwrap();
         // Guesses take only blocks that a slab has to spare.
         let slab = if self.scheduler.guessing.is_some() { 3 } else { 1 };
-        let mut grow = |want: Want| Grant::Blocks(want.blocks.next_multiple_of(slab));
+        let mut grow = |want: Want, _| {
+            Grant::Blocks(want.blocks.iter().map(|n| n.next_multiple_of(slab)).collect())
+        };
         while let Some(step) = self.scheduler.next_step(true, &mut grow) {
             self.stage.submit(step);
         }
@@ -86,7 +98,7 @@ impl Rig {
             self.deliver(outcomes);
         }
         (0..preempted).for_each(|_| _ = self.scheduler.preempt_youngest());
-        self.scheduler.forget_down_to(kept);
+        self.scheduler.forget_down_to(Counts::same(self.stage.groups.len(), kept));
         let (capacity, slots) = (self.scheduler.usage().filled, &mut self.stage.slots);
         for Move { group, from, to } in self.scheduler.shrink(capacity) {
             for offset in 0..self.stage.limits.block_tokens {
@@ -94,13 +106,13 @@ impl Rig {
                 slots.extend(slot.map(|state| ((group, to, offset), state)));
             }
         }
-        slots.retain(|(_, block, _), _| (*block as usize) < capacity);
+        slots.retain(|(group, block, _), _| (*block as usize) < capacity[*group]);
     }
 
     fn finish(&mut self) {
         assert!((0..100_000).any(|_| !self.turn()), "no end in sight");
         assert!(self.scheduler.sequences.is_empty(), "a job is stuck");
-        assert!(self.scheduler.usage().held == 0, "a block leaked");
+        assert!(self.scheduler.usage().held == Counts::NONE, "a block leaked");
     }
 
     fn run(&mut self, job: Job) -> JobId {
@@ -114,21 +126,23 @@ impl Rig {
     }
 }
 
-const ROOMY: Limits = Limits {
-    step_rows: 64,
-    step_entries: 8,
-    steps_in_flight: 1,
-    block_tokens: 4,
-    blocks: 100,
-    context: 64,
-};
+const ROOMY: Limits = Limits::unbounded(64, 8, 4, 64);
+const PLAIN: &[Keeping] = &[Keeping::All; 2];
+
+fn both(blocks: usize) -> Counts {
+    Counts::same(2, blocks)
+}
 
 fn job(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Job {
     Job { prompt: prompt.into_iter().collect(), max_tokens, ..Job::default() }
 }
 
 fn alone(job: &Job) -> Transcript {
-    let mut rig = Rig::new(ROOMY);
+    alone_in(PLAIN, job)
+}
+
+fn alone_in(groups: &[Keeping], job: &Job) -> Transcript {
+    let mut rig = Rig::of(groups, ROOMY, None);
     let id = rig.run(job.clone());
     rig.transcripts.remove(&id).unwrap()
 }
@@ -173,7 +187,7 @@ fn choices_that_start_together_read_their_prompt_once() {
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_first() {
-    let mut rig = Rig::new(Limits { blocks: 5, ..ROOMY });
+    let mut rig = Rig::new(Limits { blocks: both(5), ..ROOMY });
     for prompt in [0..9, 10..19, 0..9, 20..29, 0..9, 10..19] {
         rig.run(job(prompt, 1));
     }
@@ -187,15 +201,18 @@ fn the_cache_asks_to_grow_before_it_gives_up_a_prefix_and_says_which() {
     rig.run(job(0..8, 1));
     rig.scheduler.add(job(10..22, 1));
     assert_eq!(
-        rig.scheduler.next_step(true, &mut |want| {
+        rig.scheduler.next_step(true, &mut |want, _| {
             wants.push(want);
             Grant::Refused
         }),
         None
     );
     let expected = [(5, Some(used_at)), (3, None)];
-    assert_eq!(wants, expected.map(|(blocks, instead_of)| Want { blocks, instead_of }));
-    assert_eq!(rig.scheduler.usage().filled, 2);
+    assert_eq!(
+        wants,
+        expected.map(|(blocks, instead_of)| Want { blocks: both(blocks), instead_of })
+    );
+    assert_eq!(rig.scheduler.usage().filled, both(2));
 }
 
 #[test]
@@ -205,7 +222,7 @@ fn streams_wait_for_memory_that_is_coming_and_preempt_only_for_what_is_not() {
         rig.scheduler.add(job(0..4, 9));
         rig.scheduler.add(job(4..8, 9));
         rig.turn();
-        rig.scheduler.next_step(true, &mut |_| grant);
+        rig.scheduler.next_step(true, &mut |_, _| grant);
         assert_eq!(rig.scheduler.running(), running);
     }
 }
@@ -238,7 +255,7 @@ fn logits_that_are_not_finite_end_their_own_job_only() {
     let mut rig = Rig::new(ROOMY);
     let (broken, sound) = (rig.scheduler.add(job(0..3, 5)), rig.scheduler.add(job(4..7, 5)));
     rig.stage
-        .submit(rig.scheduler.next_step(true, &mut |want| Grant::Blocks(want.blocks)).unwrap());
+        .submit(rig.scheduler.next_step(true, &mut |want, _| Grant::Blocks(want.blocks)).unwrap());
     rig.stage.results[0][0] = Outcome::NotFinite;
     rig.finish();
     assert_eq!(rig.transcripts[&broken].finish, Some(Finish::NotFinite));
@@ -247,7 +264,7 @@ fn logits_that_are_not_finite_end_their_own_job_only() {
 
 #[test]
 fn thirty_jobs_in_a_pool_for_two_give_what_they_give_alone() {
-    let mut rig = Rig::new(Limits { blocks: 16, steps_in_flight: 2, ..ROOMY });
+    let mut rig = Rig::new(Limits { blocks: both(16), steps_in_flight: 2, ..ROOMY });
     let jobs: Vec<_> = (0..30).map(|first| job(first..first + 4, 28)).collect();
     let ids: Vec<_> = jobs.iter().map(|job| rig.scheduler.add(job.clone())).collect();
     rig.finish();
@@ -276,22 +293,24 @@ prop_compose! {
 }
 
 proptest! {
-    #![proptest_config(seeded(1000))]
+    #![proptest_config(seeded(2000))]
 
     #[test]
     fn no_crowd_guess_preemption_compaction_or_cancellation_changes_a_result(
         arrivals in vec((any_job(), 0..4usize, any::<u8>(), 0..3usize, 0..20usize), 1..12),
         (step_rows, step_entries, steps_in_flight) in (1..20usize, 1..8usize, 1..4usize),
         blocks in 10..20usize,
+        groups in groups::any_groups(),
         guessing in proptest::option::weighted(0.7, (any::<bool>(), 2..24usize)),
     ) {
-        let limits = Limits { step_rows, step_entries, steps_in_flight, blocks, ..ROOMY };
+        let limits = Limits { step_rows, step_entries, steps_in_flight, blocks: both(blocks), ..ROOMY };
         let guessing = guessing.map(|(has_draft, rows)| Guessing { has_draft, rows });
-        let mut rig = Rig::guessing(limits, guessing);
+        let guessing = guessing.filter(|_| !groups.contains(&Keeping::State));
+        let mut rig = Rig::of(&groups, limits, guessing);
         let mut jobs = Vec::new();
         for (job, turns, victim, preempted, kept) in arrivals {
             // Right but for one token, somewhere.
-            let mut foreseen = guessing::whole_sequence(&job);
+            let mut foreseen = guessing::whole_sequence(&groups, &job);
             foreseen.iter_mut().skip(job.prompt.len() + kept).take(1).for_each(|token| *token ^= 1);
             rig.foresight.push(foreseen);
             jobs.push((rig.scheduler.add(job.clone()), job));
@@ -306,7 +325,7 @@ proptest! {
         rig.finish();
         for (id, job) in jobs {
             let got = &rig.transcripts[&id];
-            prop_assert_eq!(got, &alone(&job));
+            prop_assert_eq!(got, &alone_in(&groups, &job));
             let scored: Vec<_> = got.scored.iter().map(|picked| picked.token).collect();
             prop_assert_eq!(&scored[..], job.prompt_logprobs.map_or(&[][..], |_| &job.prompt[1..]));
             let stopped = got.finish == Some(Finish::StopToken);

@@ -4,8 +4,8 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::numbers;
-use super::simd::{LANES, Simd};
-use super::span::{self, SPAN_TOKENS};
+use super::simd::Simd;
+use super::span::{Bend, SPAN_TOKENS};
 use crate::ops::attention::{DataType, LOWEST_ADDEND, Operands, Sequence, Variant, View};
 
 /// One row of scores.
@@ -37,20 +37,8 @@ pub unsafe fn apply<S: Simd>(
     simd.enable(
         #[inline(always)]
         || {
-            for block in span::blocks_of(&query.visible) {
-                let vector = &mut scores.as_chunks_mut::<LANES>().0[block];
-                let mut score = simd.mul(simd.load(vector), simd.splat(variant.scale));
-                if let Some(cap) = variant.softcap {
-                    let bent = simd.tanh(simd.mul(score, simd.splat(cap.recip())));
-                    score = simd.mul(bent, simd.splat(cap));
-                }
-                if let Some(slope) = slope {
-                    let first = (block * LANES) as i32 - position as i32;
-                    let distance = std::array::from_fn(|lane| (first + lane as i32).abs() as f32);
-                    score = simd.mul_add(simd.load(&distance), simd.splat(-slope), score);
-                }
-                *vector = simd.to_array(simd.mul(score, simd.splat(LOG2_E)));
-            }
+            let bend = Bend { scale: variant.scale, softcap: variant.softcap, slope, position };
+            bend.apply(simd, scores, &query.visible);
             let Some(mask) = &operands.mask else { return };
             let scores = &mut scores[query.visible.clone()];
             let addends = &mut [0.0; SPAN_TOKENS][..scores.len()];

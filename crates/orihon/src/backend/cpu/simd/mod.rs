@@ -175,6 +175,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
             self.mul_add(self.mul(slope, fraction), whole, self.sub(whole, self.splat(1.0)));
         self.div(less_one, self.add(less_one, self.splat(2.0)))
     }
+
+    /// `cap * tanh(x / cap)`.
+    #[inline(always)]
+    fn capped(self, x: Self::Floats, cap: f32) -> Self::Floats {
+        self.mul(self.tanh(self.mul(x, self.splat(cap.recip()))), self.splat(cap))
+    }
 }
 
 /// `[whole, fraction, slope]`, where two to the power of `x` is `whole * (1 + fraction * slope)`.

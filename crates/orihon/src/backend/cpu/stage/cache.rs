@@ -3,7 +3,8 @@
 //! A block holds sixteen positions: for each layer and head, the keys and then the values, as the
 //! panels of [`span`](super::span). So both products of attention read the pages as they lie.
 //! In q8_0 and fp8 the scales follow: for each 32 dimensions of the keys and then of the values, an
-//! f16 for each position.
+//! f16 for each position. A latent lies there twice, since the two products want it turned
+//! differently. A recurrent group's block is described in [`recur`](super::recur).
 
 use std::ops::Range;
 
@@ -17,7 +18,7 @@ use super::tile::Panel;
 use crate::Result;
 use crate::device::host::PAGE_BYTES;
 use crate::memory::{BlockLayout, BlockStore, Client};
-use crate::ops::{CacheGroup, Element};
+use crate::ops::{CacheGroup, Element, Form};
 
 /// The size of a huge page.
 const SLAB_BYTES: usize = 2 << 20;
@@ -73,6 +74,11 @@ pub struct HeadIndex {
 impl Shape {
     /// The panels that a head's values take.
     pub fn value_panels(&self) -> usize {
+        self.group.value_size().div_ceil(LANES)
+    }
+
+    /// The same for its keys.
+    fn key_panels(&self) -> usize {
         self.group.head_size.div_ceil(LANES)
     }
 
@@ -80,14 +86,25 @@ impl Shape {
     #[inline(always)]
     fn page_bytes(&self) -> [usize; 2] {
         let (number, scaled) = with_cached!(self.element, E => (size_of::<E>(), E::SCALED));
-        let scales = if scaled { self.value_panels().div_ceil(SCALED_PANELS) } else { 0 };
-        [self.value_panels() * LANES * number, scales * size_of::<f16>()]
-            .map(|bytes| 2 * BLOCK_TOKENS * bytes)
+        let [keys, values] = [self.key_panels(), self.value_panels()];
+        let scales = keys.div_ceil(SCALED_PANELS) + values.div_ceil(SCALED_PANELS);
+        [(keys + values) * LANES * number, if scaled { scales * size_of::<f16>() } else { 0 }]
+            .map(|bytes| BLOCK_TOKENS * bytes)
+    }
+
+    /// Of one layer's recurrent state.
+    fn state_numbers(&self) -> usize {
+        let Form::State { history, .. } = self.group.form else { return 0 };
+        let heads = self.group.kv_heads * self.group.head_size * self.value_panels() * LANES;
+        (heads + history).next_multiple_of(LANES)
     }
 
     pub fn layout(&self) -> BlockLayout {
-        let heads = self.group.layers * self.group.kv_heads;
-        BlockLayout::new(heads * self.page_bytes().iter().sum::<usize>(), PAGE_BYTES, SLAB_BYTES)
+        let layer = match self.group.form {
+            Form::State { .. } => self.state_numbers() * size_of::<f32>(),
+            _ => self.group.kv_heads * self.page_bytes().iter().sum::<usize>(),
+        };
+        BlockLayout::new(self.group.layers * layer, PAGE_BYTES, SLAB_BYTES)
     }
 
     #[inline(always)]
@@ -121,8 +138,9 @@ impl Cache {
         let (numbers, scales) = bytes.split_at(self.shape.page_bytes()[0]);
         let (numbers, scales): (&Panel<E>, &Panel<f16>) =
             (bytemuck::cast_slice(numbers), bytemuck::cast_slice(scales));
-        let (keys, values) = numbers.split_at(numbers.len() / 2);
-        let (key_scales, value_scales) = scales.split_at(scales.len() / 2);
+        let (keys, values) = numbers.split_at(self.shape.key_panels() * LANES);
+        let (key_scales, value_scales) =
+            scales.split_at(scales.len().min(self.shape.key_panels().div_ceil(SCALED_PANELS)));
         Page { keys: &keys[..self.shape.group.head_size], values, key_scales, value_scales }
     }
 
@@ -142,6 +160,32 @@ pub struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    fn state_range(&self, block: u32, layer: usize, numbers: Range<usize>) -> Range<usize> {
+        assert!(numbers.end <= self.shape.state_numbers());
+        let first = layer * self.shape.state_numbers();
+        let at = |number| block as usize * self.stride + (first + number) * size_of::<f32>();
+        at(numbers.start)..at(numbers.end)
+    }
+
+    /// Some numbers of one layer's recurrent state.
+    ///
+    /// # Safety
+    /// No thread may write them meanwhile.
+    pub unsafe fn state(&self, block: u32, layer: usize, numbers: Range<usize>) -> &[f32] {
+        // SAFETY: the caller's promise.
+        bytemuck::cast_slice(unsafe { self.bytes.read(self.state_range(block, layer, numbers)) })
+    }
+
+    /// # Safety
+    /// No other thread may read or write them meanwhile.
+    #[expect(clippy::mut_from_ref)]
+    pub unsafe fn state_mut(&self, block: u32, layer: usize, numbers: Range<usize>) -> &mut [f32] {
+        // SAFETY: the caller's promise.
+        bytemuck::cast_slice_mut(unsafe {
+            self.bytes.part(self.state_range(block, layer, numbers))
+        })
+    }
+
     /// Stores one head's key and value at `position`, which lies in `block`. Both are spoilt.
     ///
     /// # Safety
@@ -171,7 +215,7 @@ impl Writer<'_> {
             }
         }
         let numbers: &mut Panel<E> = bytemuck::cast_slice_mut(numbers);
-        let (keys, values) = numbers.split_at_mut(numbers.len() / 2);
+        let (keys, values) = numbers.split_at_mut(self.shape.key_panels() * LANES);
         for (steps, dimensions) in keys.chunks_mut(LANES).zip(key.chunks(LANES)) {
             for (step, narrow) in steps.iter_mut().zip(E::narrow(simd, padded(dimensions, 0.0))) {
                 step[slot] = narrow;

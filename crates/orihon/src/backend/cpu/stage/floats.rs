@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::linear::{Job, Sums};
+use super::prepared::{Job, Sums};
 use super::simd::{LANES, Portable, Simd, Stored};
 use super::tile::{self, MAX_ROWS, Operand, Product};
 
@@ -58,7 +58,7 @@ impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
         first_row: usize,
         first_panel: usize,
     ) {
-        let Job { input, rows, panels } = self.job;
+        let Job { input, rows, panels, .. } = self.job;
         let left = std::array::from_fn(|m| input.floats.row(rows.start + first_row + m));
         // Seen as multiples of one stride, the rows' addresses would be computed anew in each step.
         let left = std::hint::black_box(left);

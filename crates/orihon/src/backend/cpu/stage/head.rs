@@ -2,11 +2,13 @@
 
 use std::sync::OnceLock;
 
-use super::linear::{Linear, Prepared};
+use super::activation::store;
+use super::linear::{self, Linear};
 use super::pool::{PerThread, Pool};
+use super::prepared::Prepared;
 use super::rows::Rows;
 use super::sample::Sampler;
-use super::simd::Simd;
+use super::simd::{LANES, Simd, padded};
 use super::weights::{Placement, Weights};
 use crate::ops::{self, Pick, Picked};
 
@@ -16,6 +18,7 @@ const LOGIT_ROWS: usize = 24;
 pub struct Head<S> {
     linear: Linear<S>,
     width: usize,
+    softcap: Option<f32>,
     vocabulary: usize,
     logits: Rows,
     samplers: PerThread<Sampler>,
@@ -33,6 +36,7 @@ impl<S: Simd> Head<S> {
         Self {
             linear: Linear::head(head, placement, pool),
             width: head.weight.rows,
+            softcap: head.softcap,
             vocabulary: head.vocabulary,
             logits: Rows::new(0, head.weight.rows),
             samplers: PerThread::new(pool, Sampler::default),
@@ -55,15 +59,29 @@ impl<S: Simd> Head<S> {
         let results: Vec<_> = wanted.iter().map(|_| OnceLock::new()).collect();
         for (wanted, results) in wanted.chunks(LOGIT_ROWS).zip(results.chunks(LOGIT_ROWS)) {
             self.logits.grow(wanted.len());
-            self.linear.prepare(simd, pool, wanted.len(), |i| hidden.row(wanted[i].row), prepared);
-            self.linear.multiply(simd, pool, weights, wanted.len(), prepared, &mut self.logits);
+            let parts = self.linear.on(wanted.len());
+            linear::prepare(simd, pool, &parts, |i| hidden.row(wanted[i].row), prepared);
+            linear::multiply(simd, (pool, weights), &parts, prepared, (&mut self.logits, None));
+            let logits = self.logits.share();
             pool.run(wanted.len(), |index, thread| {
                 let Wanted { pick, just_sampled, .. } = wanted[index];
-                let logits = &self.logits.row(index)[..self.width];
+                // SAFETY: each task has its own row.
+                let logits = unsafe { logits.part(index, 0..self.width) };
                 let mut sampler = self.samplers.get(thread);
                 let picked = simd.enable(
                     #[inline(always)]
-                    || sampler.pick(simd, pick, logits, self.vocabulary, just_sampled),
+                    || {
+                        if let Some(cap) = self.softcap {
+                            for logits in logits.chunks_mut(LANES) {
+                                store(
+                                    simd,
+                                    simd.capped(simd.load(&padded(logits, 0.0)), cap),
+                                    logits,
+                                );
+                            }
+                        }
+                        sampler.pick(simd, pick, logits, self.vocabulary, just_sampled)
+                    },
                 );
                 if let Some(picked) = picked {
                     results[index].get_or_init(|| picked);

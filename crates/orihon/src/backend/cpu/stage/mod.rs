@@ -1,14 +1,19 @@
 //! Whole steps of a program on the CPU.
 
+mod activation;
 mod attention;
 mod cache;
 mod floats;
+mod grouped;
 mod head;
 mod linear;
 mod norm;
 mod pipeline;
+mod prepared;
 mod quantised;
+mod recur;
 mod rope;
+mod routing;
 mod sample;
 mod steps;
 mod weights;

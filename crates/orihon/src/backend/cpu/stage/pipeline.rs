@@ -2,72 +2,89 @@
 
 use super::attention::Attention;
 use super::cache::Cache;
+use super::grouped::{Experts, Gathered, PerHead};
 use super::head::{Head, Wanted};
-use super::linear::{Linear, Prepared};
-use super::pool::Pool;
+use super::linear::{self, Linear};
+use super::pool::{PerThread, Pool};
+use super::prepared::Prepared;
 use super::rope::{self, Angles, Run};
 use super::rows::Rows;
 use super::simd::Simd;
 use super::weights::{Matrix, Placement, Weights};
-use crate::ops::{Attend, Buffer, Input, Op, Outcome, Output, Program, RopeAndStore, Step};
+use super::{norm, recur};
+use crate::ops::{self, Buffer, Input, Keeping, Lookup, Op, Outcome, Output, Program, Step};
 
 /// Enough for the products to reach their full rate. More would only make streams wait longer.
 pub const STEP_ROWS: usize = 192;
 pub const STEP_ENTRIES: usize = 96;
 
+type Buffers = [Rows; Buffer::ALL.len()];
+
 pub struct Pipeline<S> {
     simd: S,
-    embedding: Option<Matrix<S>>,
     body: Vec<Compiled<S>>,
     head: Option<Head<S>>,
+    pooling: Option<ops::Pool>,
     hidden_size: usize,
-    /// By [`Buffer`].
-    buffers: [Rows; Buffer::ALL.len()],
+    buffers: Buffers,
     prepared: Prepared,
+    gathered: Gathered,
+    /// One row as wide as any.
+    scratch: PerThread<Rows>,
     angles: Vec<Angles>,
     runs: Vec<Run>,
-    /// By cache group.
-    attention: Vec<Attention>,
+    /// By cache group. A recurrent one has none.
+    attention: Vec<Option<Attention>>,
     /// The last token that each entry of the previous step picked.
     sampled: Vec<u32>,
 }
 
 enum Compiled<S> {
-    Linear { input: Buffer, linear: Linear<S>, output: Buffer },
-    RopeAndStore(RopeAndStore),
-    Attend(Attend),
+    Embed(ops::Embed, Matrix<S>),
+    Linear([Buffer; 2], Linear<S>),
+    Normalise(ops::Normalise),
+    PerHead(PerHead<S>),
+    Experts(Experts<S>),
+    RopeAndStore(ops::RopeAndStore),
+    Attend(ops::Attend),
+    Recur(ops::Recur),
 }
 
 impl<S: Simd> Pipeline<S> {
-    /// Of its buffers.
-    pub fn bytes(program: &Program) -> usize {
+    /// Of its buffers, for steps of this many rows.
+    pub fn bytes(program: &Program, rows: usize) -> usize {
         let widths = Buffer::ALL.map(|buffer| program.width(buffer));
-        widths.iter().map(|&width| Rows::bytes(STEP_ROWS, width)).sum::<usize>()
-            + Prepared::bytes(STEP_ROWS, widths.into_iter().fold(0, usize::max))
+        widths.iter().map(|&width| Rows::bytes(rows, width)).sum::<usize>()
+            + Prepared::bytes(rows, widths.into_iter().fold(0, usize::max))
+            + Gathered::bytes(program, rows)
             + program.head().map_or(0, Head::<S>::bytes)
     }
 
     /// It then runs on any pool with as many threads as this one.
     pub fn new(
         simd: S,
-        program: &Program,
+        (program, rows): (&Program, usize),
         placement: &Placement<S>,
         caches: &[Cache],
         pool: &Pool,
     ) -> Self {
         let widths = Buffer::ALL.map(|buffer| program.width(buffer));
+        let widest = widths.into_iter().fold(0, usize::max);
         let attention = |(group, cache): (usize, &Cache)| {
-            Attention::new(cache.shape, program.query_heads(group), pool)
+            (cache.shape.group.keeping() != Keeping::State)
+                .then(|| Attention::new(cache.shape, program.query_heads(group), pool))
         };
         Self {
             simd,
-            embedding: program.embedding().map(|table| placement.of(table)),
             body: program.ops.iter().filter_map(|op| compile(op, placement, pool)).collect(),
             head: program.head().map(|head| Head::new(head, placement, pool)),
+            pooling: program.pool().cloned(),
             hidden_size: program.hidden_size,
-            buffers: widths.map(|width| Rows::new(STEP_ROWS, width)),
-            prepared: Prepared::new(STEP_ROWS, widths.into_iter().fold(0, usize::max), pool),
-            angles: program.ropes.iter().map(|rope| Angles::new(rope, STEP_ROWS)).collect(),
+            buffers: widths.map(|width| Rows::new(rows, width)),
+            prepared: Prepared::new(rows, widest, pool),
+            gathered: Gathered::new(program, rows, pool),
+            scratch: PerThread::new(pool, || Rows::new(1, widest)),
+            angles: program.ropes.iter().map(|rope| Angles::new(rope, rows)).collect(),
             runs: Vec::new(),
             attention: caches.iter().enumerate().map(attention).collect(),
             sampled: Vec::new(),
@@ -82,75 +99,84 @@ impl<S: Simd> Pipeline<S> {
         weights: &Weights,
         caches: &mut [Cache],
     ) -> Vec<Outcome> {
-        self.attention.iter_mut().for_each(|attention| attention.plan(step));
+        self.attention.iter_mut().flatten().for_each(|attention| attention.plan(step));
         self.angles.iter_mut().for_each(|angles| angles.fill(step));
         rope::plan_runs(step, &mut self.runs);
-        self.take_inputs(step, weights);
+        self.take_hidden_states(step);
         self.run_body(step, pool, weights, caches);
         self.give_outputs(step, pool, weights)
     }
 
-    fn take_inputs(&mut self, step: &Step, weights: &Weights) {
+    /// Tokens start from zeros.
+    fn take_hidden_states(&mut self, step: &Step) {
         let hidden = &mut self.buffers[Buffer::Hidden as usize];
-        let inputs = step.entries.iter().flat_map(|e| (0..e.rows()).map(move |i| (&e.input, i)));
-        for (row, (input, index)) in inputs.enumerate() {
-            let values = &mut hidden.row_mut(row)[..self.hidden_size];
-            let token = match input {
-                Input::Tokens(tokens) => tokens[index],
-                Input::Sampled { entry } => self.sampled[*entry],
-                Input::Hidden(rows) => {
-                    values.copy_from_slice(&rows[index]);
-                    continue;
+        for (entry, rows) in step.entries_with_rows() {
+            for (index, row) in rows.enumerate() {
+                let values = &mut hidden.row_mut(row)[..self.hidden_size];
+                match &entry.input {
+                    Input::Hidden(given) => values.copy_from_slice(&given[index]),
+                    _ => values.fill(0.0),
                 }
-            };
-            let table = self.embedding.as_ref().expect("tokens are admitted only with a table");
-            weights.read_row(table, token as usize, values);
+            }
         }
     }
 
     fn run_body(&mut self, step: &Step, pool: &mut Pool, weights: &Weights, caches: &mut [Cache]) {
-        let Self { simd, buffers, prepared, attention, .. } = self;
+        let Self { simd, buffers, prepared, gathered, attention, scratch, .. } = self;
         let (simd, rows) = (*simd, step.rows());
         let linears = self.body.iter().filter_map(|op| match op {
-            Compiled::Linear { linear, .. } => Some(linear),
+            Compiled::Linear(_, linear) => Some(linear),
             _ => None,
         });
         let mut upcoming = linears.skip(1);
         for op in &self.body {
             match op {
-                Compiled::Linear { input, linear, output } => {
-                    let input = &buffers[*input as usize];
-                    linear.prepare(simd, pool, rows, |row| input.row(row), prepared);
+                Compiled::Embed(op, table) => {
+                    let output = (&mut buffers[op.output as usize], &*scratch);
+                    embed((op, table), (pool, weights), (step, &self.sampled), output);
+                }
+                Compiled::Linear([input, output], linear) => {
+                    let (input, parts) = (&buffers[*input as usize], linear.on(rows));
+                    linear::prepare(simd, pool, &parts, |row| input.row(row), prepared);
                     if let Some(next) = upcoming.next() {
                         next.announce(pool, weights);
                     }
-                    linear.multiply(
-                        simd,
-                        pool,
-                        weights,
-                        rows,
-                        prepared,
-                        &mut buffers[*output as usize],
-                    );
+                    let output = match output {
+                        Buffer::PerLayer => (&mut buffers[*output as usize], None),
+                        _ => {
+                            let [output, per_layer] = two(buffers, [*output, Buffer::PerLayer]);
+                            (output, Some(&*per_layer))
+                        }
+                    };
+                    linear::multiply(simd, (pool, weights), &parts, prepared, output);
                 }
+                Compiled::Normalise(op) => norm::run(simd, pool, op, (buffers, rows), scratch),
+                Compiled::PerHead(op) => {
+                    op.run(simd, (pool, weights), (two(buffers, op.buffers), rows), gathered);
+                }
+                Compiled::Experts(op) => op.run(simd, (pool, weights), (buffers, rows), gathered),
                 Compiled::RopeAndStore(op) => {
-                    let (qkv, cache) =
-                        (&mut buffers[Buffer::Qkv as usize], &mut caches[op.cache.group]);
+                    let (cache, angles) =
+                        (&mut caches[op.cache.group], op.rope.map(|r| &self.angles[r]));
+                    let buffers = two(buffers, [Buffer::Qkv, Buffer::Branch]);
                     rope::rope_and_store(
                         simd,
                         pool,
                         op,
                         (step, &self.runs),
-                        &self.angles[op.rope],
-                        qkv,
+                        angles,
+                        buffers,
                         cache,
                     );
                 }
                 Compiled::Attend(op) => {
-                    let [_, qkv, attended, _] = buffers;
-                    let (cache, attention) =
-                        (&caches[op.cache.group], &mut attention[op.cache.group]);
-                    attention.run(simd, pool, (op, step), cache, qkv, attended);
+                    let [qkv, attended] = two(buffers, [Buffer::Qkv, Buffer::Attended]);
+                    let attention = attention[op.cache.group].as_mut().expect("it has keys");
+                    attention.run(simd, pool, (op, step), &caches[op.cache.group], qkv, attended);
+                }
+                Compiled::Recur(op) => {
+                    let buffers = two(buffers, [Buffer::Qkv, Buffer::Attended]);
+                    recur::run(simd, pool, (op, step), &mut caches[op.cache.group], buffers);
                 }
             }
         }
@@ -172,12 +198,15 @@ impl<S: Simd> Pipeline<S> {
             .as_mut()
             .map(|head| head.run(self.simd, pool, weights, (hidden, &mut self.prepared), &wanted));
         let mut picked = picked.into_iter().flatten();
+        let state = |row| &hidden.row(row)[..self.hidden_size];
         let outcomes: Vec<_> = (step.entries_with_rows())
             .map(|(entry, rows)| match &entry.output {
                 Output::Picks(picks) => Outcome::of_picks(picked.by_ref().take(picks.len())),
-                Output::Hidden => Outcome::Hidden(
-                    rows.map(|row| hidden.row(row)[..self.hidden_size].to_vec()).collect(),
-                ),
+                Output::Hidden => Outcome::Hidden(rows.map(|row| state(row).to_vec()).collect()),
+                Output::Pooled => {
+                    let op = self.pooling.as_ref().expect("the output is admitted");
+                    Outcome::of_pooled(norm::pool_rows(self.simd, op, rows.map(state)))
+                }
             })
             .collect();
         self.sampled.clear();
@@ -189,15 +218,53 @@ impl<S: Simd> Pipeline<S> {
     }
 }
 
+fn two(buffers: &mut Buffers, names: [Buffer; 2]) -> [&mut Rows; 2] {
+    buffers.get_disjoint_mut(names.map(|name| name as usize)).expect("they differ")
+}
+
+fn embed<S: Simd>(
+    (op, table): (&ops::Embed, &Matrix<S>),
+    (pool, weights): (&mut Pool, &Weights),
+    (step, sampled): (&Step, &[u32]),
+    (output, scratch): (&mut Rows, &PerThread<Rows>),
+) {
+    let looked_up = step.entries.iter().flat_map(|entry| {
+        (entry.position..entry.end()).map(move |position| match (op.by, &entry.input) {
+            (Lookup::Token, Input::Tokens(tokens)) => tokens[position - entry.position] as usize,
+            (Lookup::Token, Input::Sampled { entry }) => sampled[*entry] as usize,
+            (Lookup::Token, Input::Hidden(_)) => {
+                unreachable!("a program with a table takes tokens")
+            }
+            (Lookup::Position, _) => position,
+            (Lookup::Text, _) => {
+                let is_second = entry.manner.second_text.is_some_and(|start| position >= start);
+                usize::from(is_second).min(table.rows - 1)
+            }
+        })
+    });
+    let (looked_up, output) = (Vec::from_iter(looked_up), output.share());
+    norm::each_row(pool, looked_up.len(), |row, thread| {
+        let mut scratch = scratch.get(thread);
+        let values = &mut scratch.row_mut(0)[..table.columns];
+        weights.read_row(table, looked_up[row], values);
+        // SAFETY: each task has its own rows.
+        let sums = unsafe { output.part(row, 0..table.columns) };
+        sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += op.scale * *value);
+    });
+}
+
 fn compile<S: Simd>(op: &Op, placement: &Placement<S>, pool: &Pool) -> Option<Compiled<S>> {
-    match op {
-        Op::Linear(op) => Some(Compiled::Linear {
-            input: op.input,
-            linear: Linear::new(op, placement, pool),
-            output: op.output,
-        }),
-        Op::RopeAndStore(op) => Some(Compiled::RopeAndStore(op.clone())),
-        Op::Attend(op) => Some(Compiled::Attend(*op)),
-        Op::Embed(_) | Op::Head(_) => None,
-    }
+    Some(match op {
+        Op::Embed(op) => Compiled::Embed(op.clone(), placement.of(&op.table)),
+        Op::Linear(op) => {
+            Compiled::Linear([op.input, op.output], Linear::new(op, placement, pool, 1))
+        }
+        Op::Normalise(op) => Compiled::Normalise(op.clone()),
+        Op::PerHead(op) => Compiled::PerHead(PerHead::new(op, placement, pool)),
+        Op::Experts(op) => Compiled::Experts(Experts::new(op, placement, pool)),
+        Op::RopeAndStore(op) => Compiled::RopeAndStore(op.clone()),
+        Op::Attend(op) => Compiled::Attend(op.clone()),
+        Op::Recur(op) => Compiled::Recur(op.clone()),
+        Op::Head(_) | Op::Pool(_) => return None,
+    })
 }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::cache::{BLOCK_TOKENS, Cache, HeadIndex, with_cached};
+use super::cache::{BLOCK_TOKENS, Cache, HeadIndex, Shape, with_cached};
 use super::norm::normalise;
 use super::pool::Pool;
 use super::rows::Rows;
 use super::simd::Simd;
-use crate::ops::{Norm, Rope, RopeAndStore, Step};
+use crate::ops::{Form, Norm, Rope, RopeAndStore, Step};
 
 /// The cosines and then the sines of one rotary embedding, for each row of the current step.
 pub struct Angles {
@@ -28,9 +28,13 @@ impl Angles {
     }
 
     pub fn fill(&mut self, step: &Step) {
-        let Rope { frequencies, magnitude } = &self.rope;
-        let positions = step.entries.iter().flat_map(|entry| entry.position..entry.end());
-        for (row, position) in positions.enumerate() {
+        let Rope { frequencies, long_frequencies, magnitude } = &self.rope;
+        let positions = step.entries.iter().flat_map(|entry| {
+            let long = long_frequencies.as_ref().filter(|_| entry.manner.long_rope);
+            (entry.position..entry.end())
+                .map(move |position| (position, long.unwrap_or(frequencies)))
+        });
+        for (row, (position, frequencies)) in positions.enumerate() {
             let (cosines, sines) = self.table.row_mut(row).split_at_mut(frequencies.len());
             for (pair, frequency) in frequencies.iter().enumerate() {
                 let (sine, cosine) = (position as f32 * frequency).sin_cos();
@@ -40,11 +44,8 @@ impl Angles {
     }
 
     #[inline(always)]
-    fn apply<S: Simd>(&self, simd: S, row: usize, norm: Option<&Norm>, head: &mut [f32]) {
-        if let Some(norm) = norm {
-            normalise(simd, norm, head);
-        }
-        let (cosines, sines) = self.table.row(row).split_at(head.len() / 2);
+    fn rotate(&self, row: usize, head: &mut [f32]) {
+        let (cosines, sines) = self.table.row(row).split_at(self.rope.frequencies.len());
         let (first, second) = head.split_at_mut(cosines.len());
         for ((a, b), (cosine, sine)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines))
         {
@@ -71,30 +72,47 @@ pub fn rope_and_store<S: Simd>(
     pool: &mut Pool,
     op: &RopeAndStore,
     (step, runs): (&Step, &[Run]),
-    angles: &Angles,
-    qkv: &mut Rows,
+    angles: Option<&Angles>,
+    [qkv, latents]: [&mut Rows; 2],
     cache: &mut Cache,
 ) {
-    let (size, element) = (cache.shape.group.head_size, cache.shape.element);
-    let (query_width, kv_width) = (op.query_heads * size, cache.shape.group.kv_heads * size);
-    let (qkv, cache) = (qkv.share(), cache.writer());
+    let Shape { group, element } = cache.shape;
+    let (size, is_latent) = (group.head_size, matches!(group.form, Form::Latent { .. }));
+    let unrotated = if is_latent { group.value_size() } else { 0 };
+    let kv_width = if op.stores && !is_latent { group.kv_heads * size } else { 0 };
+    let (query_width, qkv, latents, cache) =
+        (op.query_heads * size, qkv.share(), latents.share(), cache.writer());
     pool.run(runs.len(), |task, _| {
         let run = &runs[task];
         let block = step.entries[run.entry].blocks[op.cache.group][run.position / BLOCK_TOKENS];
+        let mut copy = Vec::new();
         for (row, position) in run.rows.clone().zip(run.position..) {
             // SAFETY: each task has its own rows.
             let all = unsafe { qkv.part(row, 0..query_width + 2 * kv_width) };
             let (queries, rest) = all.split_at_mut(query_width);
-            let (keys, values) = rest.split_at_mut(kv_width);
+            let (mut keys, values) = rest.split_at_mut(kv_width);
+            if is_latent {
+                // SAFETY: as above.
+                keys = unsafe { latents.part(row, 0..size) };
+            }
             simd.enable(
                 #[inline(always)]
                 || {
-                    for query in queries.chunks_exact_mut(size) {
-                        angles.apply(simd, row, op.query_norm.as_ref(), query);
+                    for (heads, norm) in [(queries, &op.query_norm), (&mut *keys, &op.key_norm)] {
+                        for head in heads.chunks_exact_mut(size) {
+                            normalise_start(simd, norm.as_ref(), head);
+                            if let Some(angles) = angles {
+                                angles.rotate(row, &mut head[unrotated..]);
+                            }
+                        }
                     }
-                    let heads = keys.chunks_exact_mut(size).zip(values.chunks_exact_mut(size));
+                    keys[..unrotated].clone_into(&mut copy);
+                    let values = if is_latent { &mut copy[..] } else { values };
+                    let heads = keys
+                        .chunks_exact_mut(size)
+                        .zip(values.chunks_exact_mut(group.value_size()));
                     for (head, (key, value)) in heads.enumerate() {
-                        angles.apply(simd, row, op.key_norm.as_ref(), key);
+                        normalise_start(simd, op.value_norm.as_ref(), value);
                         let index = HeadIndex { layer: op.cache.layer, head };
                         let place = (block, position);
                         with_cached!(element, E => {
@@ -106,4 +124,11 @@ pub fn rope_and_store<S: Simd>(
             );
         }
     });
+}
+
+#[inline(always)]
+fn normalise_start<S: Simd>(simd: S, norm: Option<&Norm>, head: &mut [f32]) {
+    if let Some(norm) = norm {
+        normalise(simd, norm, &mut head[..norm.weight.len()]);
+    }
 }

@@ -15,7 +15,7 @@ use crate::backend::shared::Shared;
 use crate::backend::{Footprint, Needs, Stage, StageOptions};
 use crate::lock::lock;
 use crate::memory::{BlockStore, Charge, Client};
-use crate::ops::{Element, Limits, Move, Outcome, Program, Step};
+use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Step};
 use crate::{Error, Result};
 
 pub struct CpuStage<S> {
@@ -40,24 +40,20 @@ impl<S: Simd> CpuStage<S> {
         let (client, kv_type) = (&options.client, options.kv_type.unwrap_or(Element::F16));
         let shapes = program.groups.iter().map(|&group| Shape { group, element: kv_type });
         let placement = Placement::<S>::new(program);
+        let rows = if program.is_encoder() { STEP_ROWS.max(options.context) } else { STEP_ROWS };
         let needs = Needs {
             weight_bytes: placement.bytes().next_multiple_of(options.page_bytes),
-            buffer_bytes: Pipeline::<S>::bytes(program),
+            buffer_bytes: Pipeline::<S>::bytes(program, rows),
             layouts: shapes.clone().map(|shape| shape.layout()).collect(),
+            keepings: program.groups.iter().map(|group| group.keeping()).collect(),
             copies_to_host: false,
         };
-        let blocks = needs.most_blocks(options)?;
-        let limits = Limits {
-            step_rows: STEP_ROWS,
-            step_entries: STEP_ENTRIES,
-            steps_in_flight: 1,
-            block_tokens: BLOCK_TOKENS,
-            blocks,
-            context: options.context.min(blocks * BLOCK_TOKENS),
-        };
+        let limits = Limits::unbounded(rows, STEP_ENTRIES, BLOCK_TOKENS, options.context);
+        let limits = needs.fit(limits, options)?;
         if program.matrices().any(|matrix| matrix.fp8_tile().is_some()) {
             tracing::warn!("the CPU widens FP8 weights to bf16, so they save no memory there");
         }
+        let cache = |(shape, blocks)| Cache::new(client, shape, blocks);
         let reserve = || client.reserve(needs.weight_bytes, options.page_bytes);
         Ok(Self {
             simd: cpu.simd,
@@ -68,7 +64,7 @@ impl<S: Simd> CpuStage<S> {
             bounds: Bounds::new(program, limits),
             kv_type,
             weights: cpu.weights.find(placement.offsets(), reserve)?,
-            caches: shapes.map(|shape| Cache::new(client, shape, blocks)).collect::<Result<_>>()?,
+            caches: shapes.zip(limits.blocks.iter()).map(cache).collect::<Result<_>>()?,
             needs,
             claimed: None,
             pipeline: None,
@@ -94,7 +90,7 @@ impl<S: Simd> Stage for CpuStage<S> {
         }
     }
 
-    fn claim(&mut self, blocks: usize) -> Result<()> {
+    fn claim(&mut self, blocks: Counts) -> Result<()> {
         let claimed = (Weights(self.weights.hold()?), self.client.charge(self.needs.buffer_bytes)?);
         self.resize_cache(blocks, &[]).map(|()| self.claimed = Some(claimed))
     }
@@ -104,8 +100,8 @@ impl<S: Simd> Stage for CpuStage<S> {
         // The shared threads may be busy with another model's steps.
         let (mut pool, placement) = (Pool::new(self.threads)?, Placement::new(&self.program));
         weights.load(self.simd, &placement, &mut pool)?;
-        self.pipeline =
-            Some(Pipeline::new(self.simd, &self.program, &placement, &self.caches, &pool));
+        let program = (&self.program, self.bounds.limits.step_rows);
+        self.pipeline = Some(Pipeline::new(self.simd, program, &placement, &self.caches, &pool));
         Ok(())
     }
 
@@ -118,11 +114,13 @@ impl<S: Simd> Stage for CpuStage<S> {
         Ok(())
     }
 
-    fn resize_cache(&mut self, blocks: usize, moves: &[Move]) -> Result<()> {
+    fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
         for Move { group, from, to } in moves {
             self.caches[*group].copy_block(*from, *to)?;
         }
-        BlockStore::resize_all(self.caches.iter_mut().map(|cache| &mut cache.store), blocks)
+        BlockStore::resize_all(
+            self.caches.iter_mut().map(|cache| &mut cache.store).zip(blocks.iter()),
+        )
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {

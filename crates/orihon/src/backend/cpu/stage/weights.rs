@@ -3,14 +3,15 @@
 //! A panel interleaves sixteen rows, and the last is filled up with zeros. The matrices lie in one
 //! range in the order of their use, so a step reads it from end to end.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 
 use half::{bf16, f16};
 
-use super::linear::{Job, Sums};
 use super::pool::{PerThread, Pool};
+use super::prepared::{Job, Sums};
 use super::rows::Disjoint;
 use super::simd::{LANES, Simd, Stored};
 use super::{floats, quantised};
@@ -22,7 +23,10 @@ use crate::ops::{Element, Program, Tensor};
 pub struct Weights(pub Hold<()>);
 
 /// Where each matrix of a program goes.
-pub struct Placement<S>(Vec<(Arc<Tensor>, Matrix<S>)>);
+pub struct Placement<S> {
+    matrices: Vec<(Arc<Tensor>, Matrix<S>)>,
+    indices: HashMap<*const Tensor, usize>,
+}
 
 /// One packed matrix within [`Weights`].
 #[derive(Clone, Copy)]
@@ -116,20 +120,20 @@ impl<S: Simd> Placement<S> {
             offset = matrix.end();
             (tensor.clone(), matrix)
         };
-        Self(program.matrices().map(place).collect())
+        let indices = program.matrices().map(Arc::as_ptr).zip(0..).collect();
+        Self { matrices: program.matrices().map(place).collect(), indices }
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.last().map_or(0, |(_, matrix)| matrix.end())
+        self.matrices.last().map_or(0, |(_, matrix)| matrix.end())
     }
 
     pub fn offsets(&self) -> Matrices {
-        self.0.iter().map(|(tensor, matrix)| (tensor.clone(), matrix.offset)).collect()
+        self.matrices.iter().map(|(tensor, matrix)| (tensor.clone(), matrix.offset)).collect()
     }
 
     pub fn of(&self, tensor: &Arc<Tensor>) -> Matrix<S> {
-        let found = self.0.iter().find(|(placed, _)| Arc::ptr_eq(placed, tensor));
-        found.expect("every matrix of the program is placed").1
+        self.matrices[self.indices[&Arc::as_ptr(tensor)]].1
     }
 }
 
@@ -150,7 +154,7 @@ impl Weights {
         bytes: &mut [u8],
     ) -> Result<()> {
         let packed = Disjoint::new(bytes);
-        let panels: Vec<_> = (placement.0.iter())
+        let panels: Vec<_> = (placement.matrices.iter())
             .flat_map(|placed| (0..placed.1.panels()).map(move |panel| (placed, panel)))
             .collect();
         let (buffers, failure) = (PerThread::new(pool, Vec::new), OnceLock::new());

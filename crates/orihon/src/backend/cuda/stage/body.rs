@@ -68,10 +68,12 @@ impl Body {
                     Compiled::Linear(Linear::new(stream, linear, product)?)
                 }
                 Op::RopeAndStore(op) => {
-                    let (shape, rope) = (&caches[op.cache.group].shape, &program.ropes[op.rope]);
+                    let rope = &program.ropes[op.rope.expect("the op is supported")];
+                    let shape = &caches[op.cache.group].shape;
                     Compiled::RopeAndStore(RopeAndStore::new((stream, kernels), shape, op, rope)?)
                 }
-                Op::Attend(op) => Compiled::Attend(*op),
+                Op::Attend(op) => Compiled::Attend(op.clone()),
+                _ => unreachable!("the op is supported"),
             });
         }
         let attention = |cache: &Cache| {

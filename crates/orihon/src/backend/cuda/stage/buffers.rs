@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::backend::cuda::Target;
 use crate::device::cuda::{Address, DeviceBuffer, Gpu};
-use crate::ops::{Buffer, Epilogue, Op, Program};
+use crate::ops::{Buffer, Op, Program};
 
 pub const STEP_ROWS: usize = 4096;
 pub const STEP_ENTRIES: usize = 1024;
@@ -24,9 +24,9 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn sizes(program: &Program, target: Target) -> [usize; 9] {
-        let [hidden, qkv, attended, inner] = Buffer::ALL.map(|buffer| program.width(buffer));
+        let [hidden, qkv, attended, inner, ..] = Buffer::ALL.map(|buffer| program.width(buffer));
         let gates = program.ops.iter().fold(0, |widest, op| match op {
-            Op::Linear(linear) if linear.epilogue == Epilogue::SiluGate && !target.on_hopper => {
+            Op::Linear(linear) if linear.epilogue.factors() > 1 && !target.on_hopper => {
                 linear.rows().max(widest)
             }
             _ => widest,

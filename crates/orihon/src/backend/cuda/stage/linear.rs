@@ -89,7 +89,8 @@ impl Linear {
             epilogue: match op.epilogue {
                 ops::Epilogue::Store => Epilogue::Store,
                 ops::Epilogue::Add => Epilogue::Add,
-                ops::Epilogue::SiluGate => Epilogue::Gate,
+                ops::Epilogue::Gate(ops::Activation::Silu) => Epilogue::Gate,
+                _ => unreachable!("the op is supported"),
             },
             output: op.output,
             output_width: op.output_width(),

@@ -17,6 +17,7 @@ mod reading;
 mod requirements;
 mod rowwise;
 mod steps;
+mod support;
 mod weights;
 
 use std::sync::Arc;
@@ -127,6 +128,10 @@ impl Backend for Cuda {
         10.0
     }
 
+    fn lacks(&self, program: &Program) -> Option<&'static str> {
+        support::lacking(program)
+    }
+
     fn prepare(&self, program: &Program, options: &StageOptions) -> Result<Box<dyn Stage>> {
         Ok(Box::new(steps::CudaStage::new(self, program, options)?))
     }
@@ -147,10 +152,16 @@ mod tests {
     #[ignore = "needs NVRTC, but no GPU"]
     fn nvrtc_compiles_every_kernel_of_a_step() {
         let shape = |head_size, activations, cache| {
-            let group = CacheGroup { layers: 1, kv_heads: 1, head_size, window: None };
+            let group = CacheGroup {
+                layers: 1,
+                kv_heads: 1,
+                head_size,
+                window: None,
+                form: crate::ops::Form::Keys,
+            };
             Shape { group, query_heads: 1, activations, cache }
         };
-        let (norm, order) = (Norm { weight: Vec::new(), epsilon: 0.0 }, [0]);
+        let (norm, order) = (Norm::rms(Vec::new(), 0.0), [0]);
         let fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
         let preparations = [
             Steps { norm: Some(&norm), order: Some(&order), storage: Storage::Wide, width: 8192 },

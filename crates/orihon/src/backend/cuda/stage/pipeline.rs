@@ -13,11 +13,9 @@ use super::placement::Placement;
 use super::upload::{Upload, Uploaded};
 use super::weights::Weights;
 use super::{Setting, attention};
+use crate::Result;
 use crate::device::cuda::{Address, Gpu, Stream};
 use crate::ops::{Entry, Input, Program, Step};
-use crate::{Error, Result};
-
-const MAX_HEAD_SIZE: usize = 256;
 
 pub struct Pipeline {
     pub buffers: Buffers,
@@ -140,29 +138,5 @@ impl Pipeline {
                 .iter()
                 .try_for_each(|head| head.launch(stream, (multiplier, buffers), upload, plan.picks))
         }
-    }
-}
-
-pub fn check_support(program: &Program, setting: Setting) -> Result<()> {
-    let refuse = |cause: String| Err(Error::invalid(format!("{cause}; use the CPU instead")));
-    if setting.deterministic && !setting.target.on_hopper {
-        return refuse("of the GPUs, only Hopper (H100, H200) gives deterministic results".into());
-    }
-    if let Some(matrix) = program.matrices().find(|matrix| matrix.columns % 8 != 0) {
-        return refuse(format!(
-            "on a GPU rows are multiples of 8, and those of {} have {}",
-            matrix.name, matrix.columns
-        ));
-    }
-    match program
-        .groups
-        .iter()
-        .map(|g| g.head_size)
-        .find(|size| size % 8 != 0 || *size > MAX_HEAD_SIZE)
-    {
-        Some(size) => refuse(format!(
-            "on a GPU the head size is a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
-        )),
-        None => Ok(()),
     }
 }

@@ -7,7 +7,7 @@ use super::product::{BAND_ROWS, Matrix, PANEL_BYTES, Packing, Storage};
 use crate::backend::cuda::Target;
 use crate::backend::shared::Matrices;
 use crate::device::cuda::Address;
-use crate::ops::{Element, Epilogue, Linear, Op, Program, Tensor};
+use crate::ops::{Element, Linear, Op, Program, Tensor};
 
 const ALIGNMENT: usize = 256;
 
@@ -97,7 +97,7 @@ impl Placement {
         let mut placement = Self { element, stacks: Vec::new(), bytes: 0 };
         for op in &program.ops {
             match op {
-                Op::Embed(table) => placement.add_table(table, target),
+                Op::Embed(op) => placement.add_table(&op.table, target),
                 Op::Linear(linear) => placement.add_linear(linear, target),
                 Op::Head(head) if placement.of(from_ref(&head.weight)).next().is_none() => {
                     placement.add_table(&head.weight, target);
@@ -160,7 +160,7 @@ impl Placement {
         let (weights, first) = (&linear.weights, storage(&linear.weights[0]));
         let is_packed =
             |t: &Arc<Tensor>| matches!(storage(t), Storage::Packed(_)) && t.rows.is_multiple_of(8);
-        if weights.iter().all(is_packed) && linear.epilogue != Epilogue::SiluGate {
+        if weights.iter().all(is_packed) && linear.epilogue.factors() == 1 {
             let joins = |a: &Arc<Tensor>, b: &_| {
                 storage(a) == storage(b) && a.rows.is_multiple_of(BAND_ROWS)
             };

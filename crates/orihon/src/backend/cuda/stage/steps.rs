@@ -11,13 +11,13 @@ use super::pipeline::{self, Pipeline};
 use super::placement::Placement;
 use super::queue::Queue;
 use super::weights::{Standby, Weights};
-use super::{Cuda, Setting, blas};
+use super::{Cuda, Setting, blas, support};
 use crate::backend::bounds::Bounds;
 use crate::backend::shared::Shared;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
 use crate::device::cuda::{Gpu, Stream};
 use crate::memory::{BlockStore, Bytes, Charge, Client};
-use crate::ops::{Element, Limits, Move, Outcome, Program, Step, Tensor};
+use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Step, Tensor};
 use crate::{Error, ErrorKind, Result};
 
 /// Each call to the driver costs the same at any size.
@@ -54,7 +54,7 @@ impl CudaStage {
     pub fn new(cuda: &Cuda, program: &Program, options: &StageOptions) -> Result<Self> {
         let (_entered, client) = (cuda.gpu.enter()?, &options.client);
         let setting = Setting { target: cuda.target, deterministic: options.deterministic };
-        pipeline::check_support(program, setting)?;
+        support::check(program, setting)?;
         let placement = Arc::new(Placement::new(program, cuda.target));
         let (element, kv_type) = (placement.element, options.kv_type.unwrap_or(placement.element));
         let shapes =
@@ -70,27 +70,25 @@ impl CudaStage {
             weight_bytes: placement.bytes.next_multiple_of(page_bytes),
             buffer_bytes: Pipeline::bytes(program, &placement, &shapes, setting),
             layouts: shapes.iter().map(|shape| shape.layout(options.page_bytes)).collect(),
+            keepings: program.groups.iter().map(|group| group.keeping()).collect(),
             copies_to_host: true,
         };
-        let blocks = needs.most_blocks(options).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => {
-                Error::out_of_memory(format!("on the GPU, {error}; try the device `cpu`"))
-            }
-            _ => error,
-        })?;
+        let limits = Limits::unbounded(STEP_ROWS, STEP_ENTRIES, BLOCK_TOKENS, options.context);
+        let limits = needs.fit(Limits { steps_in_flight: 2, ..limits }, options).map_err(
+            |error| match error.kind() {
+                ErrorKind::OutOfMemory => {
+                    Error::out_of_memory(format!("on the GPU, {error}; try the device `cpu`"))
+                }
+                _ => error,
+            },
+        )?;
         if let Some(Tensor { name, .. }) = placement.converted() {
             let size = Bytes(placement.bytes);
             tracing::warn!("on this GPU, weights such as {name} become {element}; all take {size}");
         }
-        let limits = Limits {
-            step_rows: STEP_ROWS,
-            step_entries: STEP_ENTRIES,
-            steps_in_flight: 2,
-            block_tokens: BLOCK_TOKENS,
-            blocks,
-            context: options.context.min(blocks * BLOCK_TOKENS),
+        let cache = |group: usize| {
+            Cache::new(client, shapes[group], needs.layouts[group], limits.blocks[group])
         };
-        let cache = |(shape, layout): (&Shape, &_)| Cache::new(client, *shape, *layout, blocks);
         let reserve = || client.reserve(needs.weight_bytes, page_bytes);
         Ok(Self {
             stream: Stream::new(&cuda.gpu)?,
@@ -105,7 +103,7 @@ impl CudaStage {
             bounds: Bounds::new(program, limits),
             kv_type,
             weights: cuda.weights.find(placement.offsets(), reserve)?,
-            caches: shapes.iter().zip(&needs.layouts).map(cache).collect::<Result<_>>()?,
+            caches: (0..shapes.len()).map(cache).collect::<Result<_>>()?,
             placement,
             needs,
             parked: None,
@@ -153,7 +151,7 @@ impl Stage for CudaStage {
         self.kv_type == Element::Fp8
     }
 
-    fn claim(&mut self, blocks: usize) -> Result<()> {
+    fn claim(&mut self, blocks: Counts) -> Result<()> {
         let weights = Weights::new(self.weights.hold()?, self.placement.clone(), self.threads);
         let claimed = (weights, self.client.charge(self.needs.buffer_bytes)?);
         self.resize_cache(blocks, &[]).map(|()| self.claimed = Some(claimed))
@@ -197,7 +195,8 @@ impl Stage for CudaStage {
     fn give_up(&mut self) {
         let settled = self.gpu.enter().and_then(|_entered| self.stream.synchronise());
         (self.queue, self.claimed) = (None, None);
-        let emptied = if self.parked.is_some() { self.resize_cache(0, &[]) } else { Ok(()) };
+        let emptied =
+            if self.parked.is_some() { self.resize_cache(Counts::NONE, &[]) } else { Ok(()) };
         if let Err(error) = settled.and(emptied) {
             tracing::warn!("{error}");
         }
@@ -221,7 +220,7 @@ impl Stage for CudaStage {
             self.parked =
                 unsafe { spare.refill((&self.gpu, &self.stream), &self.host_client, &ranges) }?;
         }
-        if self.parked.is_some() { self.resize_cache(0, &[]) } else { Ok(()) }
+        if self.parked.is_some() { self.resize_cache(Counts::NONE, &[]) } else { Ok(()) }
     }
 
     fn drop_copy(&mut self, kept: Kept) {
@@ -232,16 +231,19 @@ impl Stage for CudaStage {
         }
     }
 
-    fn resize_cache(&mut self, blocks: usize, moves: &[Move]) -> Result<()> {
+    fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
         let _entered = self.gpu.enter()?;
         for Move { group, from, to } in moves {
             self.caches[*group].copy_block(&self.stream, *from, *to)?;
         }
         // Unmapping waits for nothing.
-        if self.needs.cache_bytes(blocks) < self.cache_bytes() {
+        let mut groups = self.caches.iter().zip(&self.needs.layouts).zip(blocks.iter());
+        if groups.any(|((cache, layout), own)| layout.bytes(own) < cache.store.committed_bytes()) {
             self.stream.synchronise()?;
         }
-        BlockStore::resize_all(self.caches.iter_mut().map(|cache| &mut cache.store), blocks)
+        BlockStore::resize_all(
+            self.caches.iter_mut().map(|cache| &mut cache.store).zip(blocks.iter()),
+        )
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {

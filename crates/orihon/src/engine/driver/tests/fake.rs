@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::backend::{Footprint, Needs, Stage};
 use crate::memory::{BlockLayout, BlockStore, Charge, Client, Pool};
-use crate::ops::{Element, Limits, Move, Outcome, Picked, Step};
+use crate::ops::{Counts, Element, Keeping, Limits, Move, Outcome, Picked, Step};
 use crate::{Error, Result};
 
 /// One block, and one slab.
@@ -40,14 +40,7 @@ pub struct Fake {
 }
 
 impl Fake {
-    const LIMITS: Limits = Limits {
-        step_rows: 64,
-        step_entries: 8,
-        steps_in_flight: 2,
-        block_tokens: BLOCK_TOKENS,
-        blocks: 1 << 16,
-        context: BLOCK_TOKENS << 16,
-    };
+    const BLOCKS: usize = 1 << 16;
 
     pub fn new(pool: &Pool) -> Self {
         let (client, layout) =
@@ -57,9 +50,10 @@ impl Fake {
                 weight_bytes: WEIGHT_UNITS * UNIT,
                 buffer_bytes: 0,
                 layouts: vec![layout],
+                keepings: vec![Keeping::All],
                 copies_to_host: false,
             },
-            store: BlockStore::new(&client, layout, Self::LIMITS.blocks).unwrap(),
+            store: BlockStore::new(&client, layout, Self::BLOCKS).unwrap(),
             client,
             weights: None,
             awake: false,
@@ -80,7 +74,8 @@ impl Fake {
 
 impl Stage for Fake {
     fn limits(&self) -> Limits {
-        Self::LIMITS
+        let limits = Limits::unbounded(64, 8, BLOCK_TOKENS, BLOCK_TOKENS * Self::BLOCKS);
+        Limits { steps_in_flight: 2, blocks: Counts::same(1, Self::BLOCKS), ..limits }
     }
 
     fn needs(&self) -> &Needs {
@@ -103,7 +98,7 @@ impl Stage for Fake {
         }
     }
 
-    fn claim(&mut self, blocks: usize) -> Result<()> {
+    fn claim(&mut self, blocks: Counts) -> Result<()> {
         self.fault(Call::Claim)?;
         let weights = self.client.charge(self.needs.weight_bytes)?;
         self.resize_cache(blocks, &[]).map(|()| self.weights = Some(weights))
@@ -122,12 +117,12 @@ impl Stage for Fake {
         self.fault(Call::Sleep).map(|()| self.give_up())
     }
 
-    fn resize_cache(&mut self, blocks: usize, _: &[Move]) -> Result<()> {
-        match blocks * UNIT > self.store.committed_bytes() {
+    fn resize_cache(&mut self, blocks: Counts, _: &[Move]) -> Result<()> {
+        match blocks[0] * UNIT > self.store.committed_bytes() {
             true => self.fault(Call::Grow)?,
             false => assert!(self.results.is_empty(), "memory went while a step was in flight"),
         }
-        BlockStore::resize_all([&mut self.store].into_iter(), blocks)
+        BlockStore::resize_all([(&mut self.store, blocks[0])].into_iter())
     }
 
     fn submit(&mut self, step: &Step) -> Result<()> {

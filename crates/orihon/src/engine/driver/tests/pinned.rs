@@ -29,13 +29,13 @@ fn a_model_is_pinned_only_if_the_others_still_fit_and_their_allowance_follows() 
     };
     let refusal = pin(8).err().unwrap().to_string();
     assert!(refusal.starts_with("a cannot be pinned: then b needs 704.0 KiB"), "{refusal}");
-    assert_eq!(other.allowance().blocks(), WEIGHT_UNITS + 8);
+    assert_eq!(other.allowance().bytes() / UNIT, WEIGHT_UNITS + 8);
     let pinned = pin(5).unwrap();
     pinned.wake().unwrap();
-    assert_eq!((other.allowance().blocks(), cached(&other, 0, 3)), (3, 0));
+    assert_eq!((other.allowance().bytes() / UNIT, cached(&other, 0, 3)), (3, 0));
     drop(pinned);
     rig.units();
-    assert_eq!(other.allowance().blocks(), WEIGHT_UNITS + 8);
+    assert_eq!(other.allowance().bytes() / UNIT, WEIGHT_UNITS + 8);
 }
 
 #[test]

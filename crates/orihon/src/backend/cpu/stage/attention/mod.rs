@@ -1,4 +1,4 @@
-//! Causal attention straight over the pages.
+//! Attention straight over the pages.
 //!
 //! Keys are cut into spans at fixed positions. Each span gives a partial softmax of its own, and a
 //! query folds its partials in order. Prefill folds them as it goes; decode computes them on
@@ -9,6 +9,7 @@ mod pages;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use super::activation::{times_sigmoid, update};
 use super::cache::{Cache, HeadIndex, Shape, with_cached};
 use super::partial;
 use super::pool::{PerThread, Pool};
@@ -16,18 +17,21 @@ use super::rows::{Rows, SharedRows};
 use super::simd::Simd;
 use super::span::SPAN_TOKENS;
 use super::tile::{self, MAX_ROWS};
-use crate::ops::{Attend, Step};
+use crate::ops::{Attend, Form, Step};
 use pages::{Keys, Query, SpanScratch};
 
 /// The most tokens of one task. All their query heads meet a span while it is in the core's cache.
 const TASK_TOKENS: usize = 24;
 /// An entry of at most this many tokens has too few tasks unless its spans are shared out.
 const SPLIT_TOKENS: usize = 4;
+/// The most query heads of one task. A latent has a hundred, which would leave threads idle.
+const TASK_HEADS: usize = 16;
 
 /// The attention of one cache group.
 pub struct Attention {
     shape: Shape,
-    /// Query heads for each key head.
+    query_heads: usize,
+    /// The query heads of a task, which all have one key head.
     sharing: usize,
     tasks: Vec<Task>,
     /// For each split, the tasks that make its partials.
@@ -37,24 +41,27 @@ pub struct Attention {
     scratch: PerThread<(Rows, SpanScratch)>,
 }
 
-/// Some tokens of one entry, with the query heads of one key head, against some spans.
+/// Some tokens of one entry, with some query heads, against some spans.
 #[derive(Clone)]
 struct Task {
     entry: usize,
-    head: usize,
+    first_head: usize,
     rows: Range<usize>,
     position: usize,
+    /// The end of the entry.
+    length: usize,
     spans: Range<usize>,
     saved_at: Option<usize>,
 }
 
 impl Attention {
     pub fn new(shape: Shape, query_heads: usize, pool: &Pool) -> Self {
-        let (sharing, width) =
-            (query_heads / shape.group.kv_heads, partial::width(shape.group.head_size));
+        let (all, width) =
+            (query_heads / shape.group.kv_heads, partial::width(shape.group.value_size()));
+        let sharing = (1..=TASK_HEADS).rfind(|&heads| all.is_multiple_of(heads)).unwrap_or(1);
         let scratch = || (Rows::new(TASK_TOKENS * sharing, width), SpanScratch::new(width));
         let (saved, scratch) = (Rows::new(0, width), PerThread::new(pool, scratch));
-        Self { shape, sharing, tasks: Vec::new(), splits: Vec::new(), saved, scratch }
+        Self { shape, query_heads, sharing, tasks: Vec::new(), splits: Vec::new(), saved, scratch }
     }
 
     /// Cuts a step into tasks, once for all layers.
@@ -63,14 +70,22 @@ impl Attention {
         self.splits.clear();
         let (mut first_row, mut saved_rows) = (0, 0);
         for (index, entry) in step.entries.iter().enumerate() {
-            for head in 0..self.shape.group.kv_heads {
+            for first_head in (0..self.query_heads).step_by(self.sharing) {
                 for offset in (0..entry.rows()).step_by(TASK_TOKENS) {
                     let count = TASK_TOKENS.min(entry.rows() - offset);
                     let (row, position) = (first_row + offset, entry.position + offset);
-                    let spans = self.visible(position).start / SPAN_TOKENS
-                        ..(position + count).div_ceil(SPAN_TOKENS);
-                    let rows = row..row + count;
-                    let task = Task { entry: index, head, rows, position, spans, saved_at: None };
+                    let (rows, length) = (row..row + count, entry.end());
+                    let spans = self.visible(position, length).start / SPAN_TOKENS
+                        ..self.visible(position + count - 1, length).end.div_ceil(SPAN_TOKENS);
+                    let task = Task {
+                        entry: index,
+                        first_head,
+                        rows,
+                        position,
+                        length,
+                        spans,
+                        saved_at: None,
+                    };
                     if entry.rows() > SPLIT_TOKENS || task.spans.len() == 1 {
                         self.tasks.push(task);
                         continue;
@@ -97,7 +112,7 @@ impl Attention {
         qkv: &Rows,
         output: &mut Rows,
     ) {
-        let (output, width) = (output.share(), partial::width(self.shape.group.head_size));
+        let (output, width) = (output.share(), partial::width(self.shape.group.value_size()));
         let mut saved = std::mem::replace(&mut self.saved, Rows::new(0, 0));
         let saving = saved.share();
         pool.run(self.tasks.len(), |task, thread| {
@@ -105,16 +120,19 @@ impl Attention {
             let keys = Keys {
                 cache,
                 blocks: &step.entries[task.entry].blocks[op.cache.group],
-                index: HeadIndex { layer: op.cache.layer, head: task.head },
-                scale: op.scale * LOG2_E,
+                index: HeadIndex {
+                    layer: op.cache.layer,
+                    head: task.first_head * self.shape.group.kv_heads / self.query_heads,
+                },
+                op,
             };
             self.attend(simd, task, &keys, qkv, totals, scratch);
             for query in 0..self.queries(task) {
-                let total = &totals.row(query)[..width];
+                let total = &mut totals.row_mut(query)[..width];
                 match task.saved_at {
                     // SAFETY: `plan` gave each task its own rows.
                     Some(at) => unsafe { saving.part(at + query, 0..width) }.copy_from_slice(total),
-                    None => self.emit(task, query, total, &output),
+                    None => self.emit(simd, (op, task, query), total, qkv, &output),
                 }
             }
         });
@@ -127,7 +145,7 @@ impl Attention {
                 for at in tasks.iter().filter_map(|task| task.saved_at) {
                     partial::fold(simd, total, &saved.row(at + query)[..width]);
                 }
-                self.emit(&tasks[0], query, total, &output);
+                self.emit(simd, (op, &tasks[0], query), total, qkv, &output);
             }
         });
         self.saved = saved;
@@ -143,19 +161,21 @@ impl Attention {
         totals: &mut Rows,
         scratch: &mut SpanScratch,
     ) {
-        let width = partial::width(self.shape.group.head_size);
+        let width = partial::width(self.shape.group.value_size());
         (0..self.queries(task))
             .for_each(|query| partial::clear(&mut totals.row_mut(query)[..width]));
         for start in task.spans.clone().map(|span| span * SPAN_TOKENS) {
             for tile in tile::cut(self.queries(task), S::ACCUMULATORS.min(MAX_ROWS)) {
                 let queries: [Query; MAX_ROWS] = std::array::from_fn(|index| {
                     let query = (tile.start + index).min(tile.end - 1);
-                    let (token, columns) = self.locate(task, query);
-                    let Range { start: first, end } = self.visible(task.position + token);
+                    let ((token, head), size) =
+                        (self.locate(task, query), self.shape.group.head_size);
+                    let position = task.position + token;
+                    let Range { start: first, end } = self.visible(position, task.length);
                     let within =
                         |position: usize| position.clamp(start, start + SPAN_TOKENS) - start;
-                    let vector = &qkv.row(task.rows.start + token)[columns];
-                    Query { vector, visible: within(first)..within(end) }
+                    let vector = &qkv.row(task.rows.start + token)[head * size..][..size];
+                    Query { vector, head, position, visible: within(first)..within(end) }
                 });
                 let queries = &queries[..tile.len()];
                 with_cached!(self.shape.element, E => {
@@ -171,10 +191,36 @@ impl Attention {
         }
     }
 
-    fn emit(&self, task: &Task, query: usize, total: &[f32], output: &SharedRows) {
-        let (token, columns) = self.locate(task, query);
+    fn emit<S: Simd>(
+        &self,
+        simd: S,
+        (op, task, query): (&Attend, &Task, usize),
+        total: &mut [f32],
+        qkv: &Rows,
+        output: &SharedRows,
+    ) {
+        let ((token, head), group) = (self.locate(task, query), &self.shape.group);
+        let (row, size) = (task.rows.start + token, group.value_size());
+        if let Some(sinks) = &op.sinks {
+            partial::add_sink(total, sinks[head] * LOG2_E);
+        }
         // SAFETY: one task, or one split, has this token and head.
-        partial::finish(total, unsafe { output.part(task.rows.start + token, columns) });
+        let output = unsafe { output.part(row, head * size..(head + 1) * size) };
+        partial::finish(total, output);
+        if op.gated {
+            let gates = &qkv.row(row)[(self.query_heads + 2 * group.kv_heads + head) * size..];
+            simd.enable(
+                #[inline(always)]
+                || {
+                    update(
+                        simd,
+                        (output, gates),
+                        #[inline(always)]
+                        |x, gate| times_sigmoid(simd, x, gate),
+                    );
+                },
+            );
+        }
     }
 
     /// A task's queries go by token, and within a token by head.
@@ -182,15 +228,14 @@ impl Attention {
         task.rows.len() * self.sharing
     }
 
-    /// A query's token within its task, and its head's columns.
-    fn locate(&self, task: &Task, query: usize) -> (usize, Range<usize>) {
-        let size = self.shape.group.head_size;
-        let start = (task.head * self.sharing + query % self.sharing) * size;
-        (query / self.sharing, start..start + size)
+    /// A query's token within its task, and its head.
+    fn locate(&self, task: &Task, query: usize) -> (usize, usize) {
+        (query / self.sharing, task.first_head + query % self.sharing)
     }
 
-    fn visible(&self, position: usize) -> Range<usize> {
-        let window = self.shape.group.window.unwrap_or(usize::MAX);
-        (position + 1).saturating_sub(window)..position + 1
+    /// In an entry that ends at `length`.
+    fn visible(&self, position: usize, length: usize) -> Range<usize> {
+        let end = if self.shape.group.form == Form::Scratch { length } else { position + 1 };
+        end.saturating_sub(self.shape.group.window.unwrap_or(usize::MAX))..end
     }
 }

@@ -1,25 +1,28 @@
 //! One tile of queries against one span of the cache.
 
+use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::super::cache::{Cache, HeadIndex};
 use super::super::partial;
 use super::super::rows::Rows;
 use super::super::simd::{LANES, Simd, Stored};
-use super::super::span::{self, BLOCK_TOKENS, Blocks, Mix, Page, SPAN_BLOCKS, SPAN_TOKENS};
+use super::super::span::{self, BLOCK_TOKENS, Bend, Blocks, Mix, Page, SPAN_BLOCKS, SPAN_TOKENS};
 use super::super::tile::{self, MAX_ROWS, Upcoming};
+use crate::ops::Attend;
 
 /// One head of one sequence in the cache.
 pub struct Keys<'a> {
     pub cache: &'a Cache,
     pub blocks: &'a [u32],
     pub index: HeadIndex,
-    /// Turns a score into a power of two.
-    pub scale: f32,
+    pub op: &'a Attend,
 }
 
 pub struct Query<'a> {
     pub vector: &'a [f32],
+    pub head: usize,
+    pub position: usize,
     /// Counted from the start of the span. Neither end falls from one query to the next.
     pub visible: Range<usize>,
 }
@@ -86,12 +89,26 @@ impl SpanScratch {
         let (Self { scores, partials }, blocks) = (self, &blocks);
         let vectors: [_; MAX_ROWS] = std::array::from_fn(|row| queries[row.min(count - 1)].vector);
         span::score(simd, &vectors[..count], (blocks, used.clone()), (scores, 0));
-        let width = partial::width(shape.group.head_size);
+        let width = partial::width(shape.group.value_size());
         for (row, query) in queries.iter().enumerate() {
             let (scores, covered) = (scores.row_mut(row), used.start * LANES..used.end * LANES);
             let (highest, weight) = simd.enable(
                 #[inline(always)]
-                || span::soften(simd, scores, covered, &query.visible, keys.scale),
+                || {
+                    let Attend { scale, softcap, ref slopes, .. } = *keys.op;
+                    let mut factor = scale * LOG2_E;
+                    if softcap.is_some() || slopes.is_some() {
+                        let slope = slopes.as_ref().map(|slopes| slopes[query.head]);
+                        let position = query.position as isize - start as isize;
+                        Bend { scale, softcap, slope, position }.apply(
+                            simd,
+                            scores,
+                            &query.visible,
+                        );
+                        factor = 1.0;
+                    }
+                    span::soften(simd, scores, covered, &query.visible, factor)
+                },
             );
             partial::set_statistics(&mut partials.row_mut(row)[..width], highest, weight);
         }

@@ -2,7 +2,7 @@
 //!
 //! Each group of a panel is unpacked once, and then meets all rows of the job.
 
-use super::super::linear::{Job, STRIP, Sums};
+use super::super::prepared::{Job, STRIP, Sums};
 use super::super::simd::{LANES, Simd};
 use super::activations::{Chunk, MAX_PAIR};
 use super::layout::{Layout, STEPS, VECTOR_BYTES};
@@ -14,7 +14,7 @@ const TILE_ROWS: usize = 4;
 type RowSums = [[f32; LANES]; STRIP];
 
 pub fn multiply<S: Simd, const Q: usize>(simd: S, job: &Job, sums: &mut Sums) {
-    let (inputs, sums) = (job.input.chunks(&job.rows), &mut sums[..job.rows.len()]);
+    let (inputs, sums) = (job.chunks(), &mut sums[..job.rows.len()]);
     for (index, panel) in job.panels.iter().enumerate() {
         match sums {
             // With the count a constant, the codes and the sums stay in registers.

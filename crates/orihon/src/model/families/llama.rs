@@ -1,0 +1,15 @@
+//! Llama 1 to 3, and the many models that share their layout, such as SmolLM2.
+
+use crate::Result;
+use crate::checkpoint::Json;
+use crate::model::decoder::{Decoder, Style};
+use crate::model::{Blueprint, Family};
+
+pub const FAMILY: Family = Family { name: "llama", class: "LlamaForCausalLM", read };
+
+fn read(config: &Json) -> Result<Blueprint> {
+    let mut decoder = Decoder::read(config, &Style::LLAMA)?;
+    decoder.read_attention_bias(config)?;
+    decoder.mlp_bias = config.get("mlp_bias")?.unwrap_or(false);
+    Ok(decoder.usual())
+}
