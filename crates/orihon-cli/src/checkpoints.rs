@@ -29,6 +29,7 @@ impl Info {
         let rows = [
             ("Path", path.map_or("none".into(), |path| path.display().to_string())),
             ("Family", format!("{family}, {layers} layers")),
+            ("Kind", description.role.into()),
             ("Parameters", count(parameters)),
             ("Weights", format!("{weights} ({}){widened}", Vec::from_iter(formats).join(", "))),
             ("Context", format!("{context} tokens")),

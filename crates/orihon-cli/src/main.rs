@@ -3,6 +3,7 @@
 mod bench;
 mod checkpoints;
 mod doctor;
+mod embed;
 mod load;
 mod run;
 mod serve;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Run),
     /// Serve models over HTTP, with OpenAI's API
     Serve(serve::Serve),
+    /// Print a JSON vector for each text
+    Embed(embed::Embed),
     /// Measure speed
     #[command(subcommand)]
     Bench(bench::Bench),
@@ -56,6 +59,7 @@ fn execute(command: Command) -> Result<()> {
     match command {
         Command::Run(run) => run.execute(),
         Command::Serve(serve) => serve.execute(),
+        Command::Embed(embed) => embed.execute(),
         Command::Bench(bench) => bench.execute(),
         Command::Info(info) => info.execute(),
         Command::List => checkpoints::list(),

@@ -42,7 +42,8 @@ pub use {
     checkpoint::Download,
     engine::{
         Answer, Engine, EngineBuilder, Event, FinishReason, KvType, MemoryUse, Model, ModelBuilder,
-        ModelInfo, ModelMemory, Quantization, Request, Speculation, Summary, Token,
+        ModelInfo, ModelMemory, Quantization, Request, Results, Speculation, Summary, Task, Texts,
+        Token,
     },
     text::{Message, Role},
 };

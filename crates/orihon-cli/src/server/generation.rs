@@ -84,7 +84,7 @@ impl<R: ExactSizeIterator<Item = Request>> Order<R> {
     }
 }
 
-fn blame(error: orihon::Error, prompt_field: &'static str, index: Option<usize>) -> Failure {
+pub fn blame(error: orihon::Error, prompt_field: &'static str, index: Option<usize>) -> Failure {
     let too_long = error.kind() == orihon::ErrorKind::ContextLength;
     let mut failure = Failure::from(error);
     if let Some(index) = index {

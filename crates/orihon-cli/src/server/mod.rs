@@ -37,6 +37,8 @@ pub fn routes(catalog: Catalog) -> Router {
         .route("/v1/models/{*name}", get(openai::models::retrieve))
         .route("/v1/completions", post(openai::completions::create))
         .route("/v1/chat/completions", post(openai::chat::create))
+        .route("/v1/embeddings", post(openai::pooling::embeddings))
+        .route("/v1/rerank", post(openai::pooling::rerank))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/memory", get(management::memory))

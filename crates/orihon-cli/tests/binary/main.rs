@@ -7,6 +7,7 @@ mod checkpoints;
 mod commands;
 mod completions_route;
 mod config_file;
+mod embeddings;
 mod lifecycle;
 mod loading;
 mod other_routes;

@@ -7,7 +7,7 @@ use super::document::file_fault;
 use super::hub::{self, Remote};
 use super::{
     CONFIG, Document, GENERATION_CONFIG, Json, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER,
-    TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX,
+    TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX, sentences,
 };
 use crate::{Error, Result};
 
@@ -69,9 +69,17 @@ impl<'a> Folder<'a> {
     /// Fetches every file but the weights, so that a snapshot with weights is a complete one.
     pub fn fetch_descriptions(&self) -> Result<()> {
         self.find(CONFIG)?.ok_or_else(|| self.lacks(CONFIG))?;
-        [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER]
-            .iter()
-            .try_for_each(|name| self.find(name).map(drop))
+        [
+            GENERATION_CONFIG,
+            TOKENIZER_CONFIG,
+            SPECIAL_TOKENS,
+            TEMPLATE,
+            TEMPLATE_JSON,
+            TOKENIZER,
+            sentences::MODULES,
+        ]
+        .iter()
+        .try_for_each(|name| self.find(name).map(drop))
     }
 
     /// Lets the cache remember that the hub has none of these files.

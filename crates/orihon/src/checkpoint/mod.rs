@@ -15,6 +15,7 @@ mod ollama;
 mod quantised;
 mod random;
 mod safetensors;
+mod sentences;
 mod text_files;
 mod weights;
 
@@ -32,6 +33,7 @@ pub use hub::{Download, Fetch};
 pub use inventory::{LocalModel, local_models};
 pub use json::Json;
 pub use quantised::Scheme;
+pub use sentences::{Sentences, activation as sentence_activation};
 pub use text_files::{SpecialTokens, TokenizerSource};
 pub use weights::Weights;
 
@@ -48,6 +50,8 @@ use random::RandomModel;
 pub const MAX_VOCABULARY: usize = 1 << 22;
 /// A field that we add to transformers' config: a divisor for each of RoPE's frequencies.
 pub const ROPE_DIVISORS: &str = "rope_frequency_divisors";
+/// Another: value head `h` of a recurrent layer has key head `h % key heads`.
+pub const TILED_HEADS: &str = "linear_heads_tiled";
 
 const CONFIG: &str = "config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -150,7 +154,9 @@ impl<'a> Checkpoint<'a> {
 
     /// Whether the stop tokens may lack the one with which the chat template ends a turn.
     pub fn template_may_add_a_stop(&self) -> bool {
-        self.chat_template.is_some() || matches!(self.origin, Origin::Gguf(_))
+        // gpt-oss ends its thoughts with that token too.
+        self.config.value("model_type").is_none_or(|name| name != "gpt_oss")
+            && (self.chat_template.is_some() || matches!(self.origin, Origin::Gguf(_)))
     }
 
     /// The folder, or the first GGUF file.
@@ -181,6 +187,14 @@ impl<'a> Checkpoint<'a> {
             Origin::Folder(folder) => safetensors::read(folder),
             Origin::Gguf(file) => Ok(file.weights()),
             Origin::Random(model) => Ok(Weights::Random { seed: model.seed }),
+        }
+    }
+
+    pub fn sentences(&self) -> Result<Sentences> {
+        match &self.origin {
+            Origin::Folder(folder) => sentences::read(folder),
+            Origin::Gguf(file) => file.sentences(),
+            Origin::Random(_) => Ok(Sentences::default()),
         }
     }
 

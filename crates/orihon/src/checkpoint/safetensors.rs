@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::document::{LFS_POINTER, LFS_REMEDY, file_fault};
-use super::weights::{Dialect, Stored};
+use super::weights::{Arrangement, Dialect, Stored};
 use super::{CONFIG, Folder, Json, WEIGHTS, WEIGHTS_INDEX, Weights};
 use crate::Result;
 use crate::ops::Element;
@@ -24,7 +24,7 @@ const DIALECT: Dialect = Dialect { config: CONFIG, stored_name: |name| Some(name
 pub fn read(folder: &Folder) -> Result<Weights> {
     // The single file comes first, as in transformers: an index beside it is a leftover.
     if let Some(listing) = folder.find(WEIGHTS)? {
-        return Ok(Weights::Stored { tensors: read_header(&listing)?, listing, dialect: DIALECT });
+        return read_file(listing);
     }
     let index = folder.json(WEIGHTS_INDEX)?.ok_or_else(|| folder.lacks(WEIGHTS))?;
     let shard_of = weight_map(&index)?;
@@ -41,6 +41,15 @@ pub fn read(folder: &Folder) -> Result<Weights> {
     Ok(Weights::Stored { listing: folder.path().join(WEIGHTS_INDEX), tensors, dialect: DIALECT })
 }
 
+pub fn read_file(listing: PathBuf) -> Result<Weights> {
+    Ok(Weights::Stored { tensors: read_header(&listing)?, listing, dialect: DIALECT })
+}
+
+/// Whether a path that a checkpoint gives leads into its folder.
+pub fn is_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|c| matches!(c, Component::Normal(_)))
+}
+
 /// Whether all the weights' files are in a local folder.
 pub fn all_present(folder: &Folder) -> bool {
     let present = |name: &str| folder.path().join(name).is_file();
@@ -51,8 +60,7 @@ pub fn all_present(folder: &Folder) -> bool {
 fn weight_map(index: &Json) -> Result<BTreeMap<String, String>> {
     let map: BTreeMap<String, String> =
         index.get(WEIGHT_MAP)?.ok_or_else(|| index.missing(WEIGHT_MAP))?;
-    let inside = |name| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
-    if let Some(name) = map.values().find(|&name| !inside(name)) {
+    if let Some(name) = map.values().find(|&name| !is_inside(name)) {
         return Err(index.fault(WEIGHT_MAP, format!("names {name}, which is outside the folder")));
     }
     Ok(map)
@@ -72,7 +80,10 @@ fn read_header(path: &Path) -> Result<BTreeMap<String, Stored>> {
         let (shape, offset) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
         let (file, path) = (file.clone(), path.into());
         let dtype = Some(info.dtype);
-        (name, Stored { element, dtype, shape, file, path, offset, paired_head: None })
+        (
+            name,
+            Stored { element, dtype, shape, file, path, offset, arrangement: Arrangement::Plain },
+        )
     });
     Ok(tensors.collect())
 }

@@ -20,12 +20,22 @@ pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 pub struct Scratch(TempDir);
 
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() {
+            copy_folder(&from, &to)
+        } else {
+            fs::write(to, fs::read(from).unwrap()).unwrap()
+        }
+    }
+}
+
 impl Scratch {
     pub fn of(name: &str) -> Self {
         let scratch = Self(TempDir::new().unwrap());
-        for entry in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-            scratch.write(entry.file_name().to_str().unwrap(), fs::read(entry.path()).unwrap());
-        }
+        copy_folder(&fixture(name), scratch.0.path());
         scratch
     }
 

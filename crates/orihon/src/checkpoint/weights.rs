@@ -45,8 +45,34 @@ pub struct Stored {
     pub file: Arc<File>,
     pub path: PathBuf,
     pub offset: u64,
-    /// The size of a head, if the rows are in the order of [`paired_place`].
-    pub paired_head: Option<usize>,
+    pub arrangement: Arrangement,
+}
+
+/// How a stored tensor differs from transformers'.
+#[derive(Clone, Copy)]
+pub enum Arrangement {
+    Plain,
+    /// The rows are in the order of [`paired_place`], in heads of this size.
+    Paired(usize),
+    /// All queries come first, then all keys, then all values. transformers has them by head.
+    Sorted(usize),
+    /// If it is a matrix.
+    Transposed,
+    /// If it is a vector, this gives transformers' values.
+    Changed(fn(f32) -> f32),
+}
+
+impl Arrangement {
+    /// Where it keeps one of transformers' `rows`.
+    fn place(self, row: usize, rows: usize) -> usize {
+        match self {
+            Self::Paired(size) => paired_place(row, size),
+            Self::Sorted(size) => {
+                row / size % 3 * (rows / 3) + row / (3 * size) * size + row % size
+            }
+            _ => row,
+        }
+    }
 }
 
 impl Weights {
@@ -78,15 +104,26 @@ impl Weights {
                 within the layers";
             return Err(self.fault(name, problem));
         }
-        let (stored, paired_head) = self.take(name, &[rows, columns], None)?;
-        let stored = Arc::new(stored);
-        let Some(head_size) = paired_head else { return Ok(stored) };
-        Ok(stored.select((0..rows).map(|row| paired_place(row, head_size))))
+        self.tensor(name, &[rows, columns])
     }
 
     /// Values of any shape, as rows of the last axis.
     pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Arc<Tensor>> {
-        self.floats(name, shape).map(Arc::new)
+        let arrangement = self.arrangement(name);
+        if let (Arrangement::Transposed, &[rows, columns]) = (arrangement, shape) {
+            return Ok(Arc::new(self.floats(name, &[columns, rows])?).transposed());
+        }
+        let stored = Arc::new(self.floats(name, shape)?);
+        Ok(match arrangement {
+            Arrangement::Paired(_) | Arrangement::Sorted(_) => {
+                stored.select((0..stored.rows).map(|row| arrangement.place(row, stored.rows)))
+            }
+            _ => stored,
+        })
+    }
+
+    fn arrangement(&self, name: &str) -> Arrangement {
+        self.peek(name).map_or(Arrangement::Plain, |stored| stored.arrangement)
     }
 
     /// Several matrices in MXFP4, one below the other.
@@ -107,19 +144,20 @@ impl Weights {
         if let Self::Random { .. } = self {
             return Ok(vec![1.0; length]);
         }
-        let (stored, paired_head) = self.take(name, &[length], None)?;
-        let values = stored.to_f32()?;
-        let Some(head_size) = paired_head else { return Ok(values) };
-        Ok((0..length).map(|index| values[paired_place(index, head_size)]).collect())
+        let (arrangement, values) =
+            (self.arrangement(name), self.floats(name, &[length])?.to_f32()?);
+        let change =
+            if let Arrangement::Changed(change) = arrangement { change } else { |same| same };
+        Ok((0..length).map(|index| change(values[arrangement.place(index, length)])).collect())
     }
 
     pub(super) fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.take(name, shape, None)?.0)
+        self.take(name, shape, None)
     }
 
     /// A tensor of bytes or of 32-bit words. Its element only gives their size.
     pub(super) fn codes(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
-        Ok(self.take(name, shape, Some(dtype))?.0)
+        self.take(name, shape, Some(dtype))
     }
 
     /// A vector of I32 or I64.
@@ -153,21 +191,15 @@ impl Weights {
         })
     }
 
-    /// The tensor as it is stored, and its [`Stored::paired_head`]. `codes` is its type, unless it
-    /// holds values.
-    fn take(
-        &mut self,
-        name: &str,
-        expected: &[usize],
-        codes: Option<Dtype>,
-    ) -> Result<(Tensor, Option<usize>)> {
+    /// The tensor as it is stored. `codes` is its type, unless it holds values.
+    fn take(&mut self, name: &str, expected: &[usize], codes: Option<Dtype>) -> Result<Tensor> {
         let (&columns, outer) = expected.split_last().unwrap_or((&1, &[]));
         let rows = outer.iter().product();
         match self {
             Self::Stored { listing, tensors, dialect } => {
                 let name = (dialect.stored_name)(name).unwrap_or_else(|| name.into());
                 let missing = || file_fault(listing, format!("tensor {name} is missing"));
-                let Stored { element, dtype, shape, file, path, offset, paired_head } =
+                let Stored { element, dtype, shape, file, path, offset, .. } =
                     tensors.remove(&name).ok_or_else(missing)?;
                 let fault = |problem| file_fault(&path, format!("tensor {name} {problem}"));
                 let element = match codes.zip(dtype) {
@@ -184,14 +216,14 @@ impl Weights {
                     return Err(fault(format!("is {shape:?}, but {config} implies {expected:?}")));
                 }
                 let source = Source::File { file, path, offset };
-                Ok((Tensor { name, element, rows, columns, source }, paired_head))
+                Ok(Tensor { name, element, rows, columns, source })
             }
             // Seeded by name, so that a tensor is the same whichever others are loaded.
             Self::Random { seed } => {
                 let seed = name.bytes().fold(*seed, |seed, byte| random::bits(seed, byte.into()));
                 let source = Source::Random { seed, deviation: RANDOM_DEVIATION };
                 let (name, element) = (name.into(), Element::Bf16);
-                Ok((Tensor { name, element, rows, columns, source }, None))
+                Ok(Tensor { name, element, rows, columns, source })
             }
         }
     }

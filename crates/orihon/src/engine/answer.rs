@@ -12,10 +12,10 @@ use futures_core::Stream;
 
 use super::driver::{self, Updates};
 use super::{Event, FinishReason, Model, Request, Summary, Token};
+use crate::Result;
 use crate::ops::Picked;
 use crate::schedule::{Finish, Update};
 use crate::text::{Detokenizer, StopStrings};
-use crate::{Error, Result};
 
 /// The events of one request, as they are computed. Dropping it cancels the request.
 ///
@@ -95,7 +95,7 @@ impl Answer {
             (Some(stop), _) => FinishReason::StopString(stop.into()),
             (None, Some(Finish::StopToken)) => FinishReason::StopToken,
             (None, Some(Finish::Length)) => FinishReason::Length,
-            (None, Some(Finish::NotFinite)) => return self.end(Err(self.not_finite())),
+            (None, Some(Finish::NotFinite)) => return self.end(Err(self.model.not_finite())),
             (None, None) => return,
         };
         self.end(Ok(Event::Done(Summary {
@@ -137,14 +137,6 @@ impl Answer {
     fn end(&mut self, last: Result<Event>) {
         self.ready.push_back(last);
         self.updates = None;
-    }
-
-    fn not_finite(&self) -> Error {
-        Error::device(format!(
-            "the model gave a logit that is NaN or infinite: its weights are damaged, or its \
-             values overflow the {} cache",
-            self.model.info().kv_type()
-        ))
     }
 }
 

@@ -2,11 +2,14 @@
 
 use super::KvType;
 use super::context::Context;
+use crate::model::Architecture;
 
 /// What a [`Model`](crate::Model) is, and where it runs.
 #[derive(Debug, Clone)]
 pub struct ModelInfo {
     pub(super) family: &'static str,
+    pub(super) task: Task,
+    pub(super) dimensions: Option<usize>,
     pub(super) parameters: usize,
     pub(super) weight_bytes: usize,
     pub(super) vocabulary: usize,
@@ -16,7 +19,48 @@ pub struct ModelInfo {
     pub(super) default_temperature: Option<f32>,
 }
 
+/// What a model is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Task {
+    /// [`Model::generate`](crate::Model::generate).
+    Generate,
+    /// [`Model::embed`](crate::Model::embed).
+    Embed,
+    /// [`Model::rerank`](crate::Model::rerank).
+    Rerank,
+}
+
+impl Task {
+    pub(super) fn of(architecture: &Architecture) -> Self {
+        match architecture.program.pool() {
+            None => Self::Generate,
+            Some(_) if architecture.scores_pairs => Self::Rerank,
+            Some(_) => Self::Embed,
+        }
+    }
+
+    /// What such a model is, and what it does.
+    pub(super) fn in_words(self) -> [&'static str; 2] {
+        match self {
+            Self::Generate => ["a text generator", "generate text"],
+            Self::Embed => ["an embedding model", "make embeddings"],
+            Self::Rerank => ["a reranker", "rerank documents"],
+        }
+    }
+}
+
 impl ModelInfo {
+    /// The one thing that it does.
+    pub fn task(&self) -> Task {
+        self.task
+    }
+
+    /// The length of its embeddings, if it makes any.
+    pub fn dimensions(&self) -> Option<usize> {
+        self.dimensions
+    }
+
     /// The architecture, such as `llama` or `qwen3`.
     pub fn family(&self) -> &str {
         self.family

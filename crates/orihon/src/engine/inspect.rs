@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::{KvType, ModelBuilder, Quantization};
+use super::{KvType, ModelBuilder, Quantization, Task};
 use crate::checkpoint::Fetch;
 use crate::model::{self, Architecture};
 use crate::ops::{Element, Keeping};
@@ -17,6 +17,8 @@ pub struct Description {
     pub path: Option<PathBuf>,
     /// The architecture, such as `llama`.
     pub family: &'static str,
+    /// What it is, such as `an embedding model`.
+    pub role: &'static str,
     /// The number of layers.
     pub layers: usize,
     /// The number of values in its matrices.
@@ -42,7 +44,9 @@ pub struct Description {
 /// Checks all that loading would check before it opens a device. It downloads no weights.
 pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     let checkpoint = builder.open(Fetch::NoWeights)?;
-    let Architecture { family, layers, context, mut program, .. } = model::build(&checkpoint)?;
+    let architecture = model::build(&checkpoint)?;
+    let [role, _] = Task::of(&architecture).in_words();
+    let Architecture { family, layers, context, mut program, .. } = architecture;
     if let Some(Quantization(element)) = builder.quantization {
         model::quantise(&mut program, element)?;
     }
@@ -69,12 +73,13 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     Ok(Description {
         path: checkpoint.path().map(PathBuf::from),
         family,
+        role,
         layers,
         parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
         formats,
         widened_bytes: (bytes.contains_key(&Element::Fp8))
             .then(|| program.matrices().map(|matrix| matrix.bytes()).sum()),
-        vocabulary: program.head().map_or(0, |head| head.vocabulary).min(tokenizer.len()),
+        vocabulary: program.embedding().map_or(0, |table| table.rows).min(tokenizer.len()),
         context,
         kv_type,
         token_bytes: kv_type.0.bytes(values),

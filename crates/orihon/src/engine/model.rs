@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use super::driver::Seat;
 use super::request::{Prompt, within};
-use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request};
-use crate::checkpoint::GenerationDefaults;
+use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
+use crate::checkpoint::{GenerationDefaults, Sentences};
+use crate::error::require;
 use crate::ops::{Manner, random};
 use crate::schedule::Job;
 use crate::text::{ChatTemplate, Message, Role, Tokenizer};
@@ -31,6 +32,7 @@ pub(super) struct Loaded {
     pub stop_tokens: Vec<u32>,
     /// The longest prompt that takes LongRoPE's short factors.
     pub short_prompt: Option<usize>,
+    pub sentences: Sentences,
     pub seat: Seat,
 }
 
@@ -100,6 +102,7 @@ impl Model {
     /// A conversation as the chat template writes it. `open_turn` adds the start of the assistant's
     /// next turn, as [`Request::chat`] does. Tokenize the result without `add_special`.
     pub fn render_chat(&self, messages: &[Message], open_turn: bool) -> Result<String> {
+        self.require_task(Task::Generate)?;
         let template = self.0.template.as_ref().ok_or_else(|| {
             Error::invalid("this model has no chat template, so it can only continue a raw prompt")
         })?;
@@ -132,6 +135,29 @@ impl Model {
         Ok(updates.into_iter().map(answer).collect())
     }
 
+    pub(super) fn loaded(&self) -> &Loaded {
+        &self.0
+    }
+
+    pub(super) fn require_task(&self, wanted: Task) -> Result<()> {
+        let ([own, _], [_, asked]) = (self.info().task.in_words(), wanted.in_words());
+        require!(self.info().task == wanted, "this model is {own}, so it cannot {asked}");
+        Ok(())
+    }
+
+    pub(super) fn manner(&self, prompt: &[u32]) -> Manner {
+        let long_rope = self.0.short_prompt.is_some_and(|most| prompt.len() > most);
+        Manner { long_rope, second_text: None }
+    }
+
+    pub(super) fn not_finite(&self) -> Error {
+        Error::device(format!(
+            "the model gave a value that is NaN or infinite: its weights are damaged, or its \
+             values overflow the {} cache",
+            self.info().kv_type()
+        ))
+    }
+
     pub(super) fn tokenizer(&self) -> &Arc<Tokenizer> {
         &self.0.tokenizer
     }
@@ -143,6 +169,7 @@ impl Model {
     }
 
     fn job(&self, request: &Request) -> Result<Job> {
+        self.require_task(Task::Generate)?;
         request.check()?;
         self.check_tokens("logit_bias", request.logit_bias.iter().map(|(token, _)| *token))?;
         let prompt = match &request.prompt {
@@ -156,10 +183,9 @@ impl Model {
         self.check_tokens("the prompt", prompt.iter().copied())?;
         let wanted = request.max_tokens.or(self.0.defaults.max_tokens).unwrap_or(usize::MAX);
         let room = self.room_after(prompt.len(), request.room.max(wanted.min(1)))?;
-        let long_rope = self.0.short_prompt.is_some_and(|most| prompt.len() > most);
         Ok(Job {
+            manner: self.manner(&prompt),
             prompt: prompt.into(),
-            manner: Manner { long_rope, second_text: None },
             pools: false,
             max_tokens: wanted.min(room),
             sampling: request.sampling(&self.0.defaults),
@@ -196,14 +222,18 @@ impl Model {
         }
     }
 
-    fn too_long(&self, tokens: usize, need: String) -> Error {
+    pub(super) fn too_long(&self, tokens: usize, need: String) -> Error {
         let context = self.info().context();
         let message = format!("{need}, but the model's maximum context length is {context} tokens");
         let shortage = self.info().context.shortage(tokens).map(|why| format!(": {why}"));
         Error::new(ErrorKind::ContextLength, message + &shortage.unwrap_or_default())
     }
 
-    fn check_tokens(&self, place: &str, tokens: impl Iterator<Item = u32>) -> Result<()> {
+    pub(super) fn check_tokens(
+        &self,
+        place: &str,
+        tokens: impl Iterator<Item = u32>,
+    ) -> Result<()> {
         within(&format!("a token id in {place}"), tokens, 0..=self.info().vocabulary as u32 - 1)
     }
 }

@@ -5,15 +5,15 @@ use super::driver::Terms;
 use super::model::{Loaded, Model};
 use super::request::within;
 use super::{
-    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, calibration,
-    speculation,
+    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, Task,
+    calibration, speculation,
 };
 use crate::backend::StageOptions;
 use crate::checkpoint::{Checkpoint, Fetch};
 use crate::error::require;
 use crate::memory::Bytes;
 use crate::model::{self, Architecture};
-use crate::ops::Op;
+use crate::ops::{Op, Readout};
 use crate::{Error, Result, text};
 
 impl ModelBuilder {
@@ -30,8 +30,10 @@ impl ModelBuilder {
             return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
         }
         let checkpoint = self.open(self.fetch())?;
-        let Architecture { family, context, short_prompt, mut program, .. } =
-            model::build(&checkpoint)?;
+        let architecture = model::build(&checkpoint)?;
+        let task = Task::of(&architecture);
+        let Architecture { family, context, short_prompt, mut program, sentences, .. } =
+            architecture;
         within("the maximum context of this model", self.max_context, 2..=context)?;
         let ceiling = self.context_ceiling.unwrap_or(context);
         require!(ceiling >= 2, "the maximum context must be at least 2 tokens, not {ceiling}");
@@ -39,12 +41,10 @@ impl ModelBuilder {
             model::quantise(&mut program, element)?;
         }
         let (tokenizer, template) = text::load(&checkpoint)?;
-        let Some(Op::Head(head)) = program.ops.last_mut() else {
-            return Err(Error::checkpoint(format!("{} cannot generate text", self.name)));
-        };
+        let rows = program.embedding().map_or(0, |table| table.rows);
         if let Some(path) = &self.tokenizer {
             // Padding and added tokens make the two differ, but only a little.
-            let (tokens, rows) = (tokenizer.len(), head.vocabulary);
+            let tokens = tokenizer.len();
             if 4 * tokens.abs_diff(rows) > rows {
                 let path = path.display();
                 return Err(Error::invalid(format!(
@@ -52,8 +52,10 @@ impl ModelBuilder {
                 )));
             }
         }
-        head.vocabulary = head.vocabulary.min(tokenizer.len());
-        let vocabulary = head.vocabulary;
+        let vocabulary = rows.min(tokenizer.len());
+        if let Some(Op::Head(head)) = program.ops.last_mut() {
+            head.vocabulary = vocabulary;
+        }
 
         let options = StageOptions {
             kv_type: self.kv_type.map(|kind| kind.0),
@@ -82,6 +84,9 @@ impl ModelBuilder {
         let defaults = self.defaults.or(checkpoint.generation().clone());
         let info = ModelInfo {
             family,
+            task,
+            dimensions: (task == Task::Embed)
+                .then(|| Readout::width(&sentences.readout, program.hidden_size)),
             parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
             weight_bytes: needs.weight_bytes,
             vocabulary,
@@ -107,6 +112,7 @@ impl ModelBuilder {
             defaults,
             stop_tokens,
             short_prompt,
+            sentences,
             seat,
         }))
     }

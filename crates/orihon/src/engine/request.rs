@@ -9,7 +9,7 @@ use crate::text::Message;
 use crate::{Error, Result};
 
 const MAX_STOP_STRINGS: usize = 64;
-const MAX_SALT_BYTES: usize = 1024;
+pub const MAX_SALT_BYTES: usize = 1024;
 const MAX_STOP_BYTES: usize = 1024;
 
 /// What to generate, and how.

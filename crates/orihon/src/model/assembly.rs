@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::checkpoint::{Scheme, Weights};
+use crate::checkpoint::{Scheme, Sentences, Weights};
 use crate::ops::{
     Buffer, CacheGroup, CacheLayer, Epilogue, Linear, Norm, Normalise, Op, Program, Tensor,
 };
@@ -12,6 +12,9 @@ pub struct Assembly {
     pub weights: Weights,
     pub program: Program,
     pub norms: Norms,
+    /// These two are as in [`Architecture`](super::Architecture).
+    pub sentences: Sentences,
+    pub scores_pairs: bool,
     /// Tensors whose names begin or end with one of these may go unused.
     pub spare: Vec<String>,
     scheme: Option<Scheme>,
@@ -71,10 +74,20 @@ impl Stack {
 }
 
 impl Assembly {
-    pub fn new(weights: Weights, scheme: Option<Scheme>) -> Self {
-        let (program, prefix) = Default::default();
+    pub fn new(weights: Weights, scheme: Option<Scheme>, sentences: Sentences) -> Self {
+        let (program, prefix, scores_pairs) = Default::default();
         let spare = vec!["rotary_emb.inv_freq".into()];
-        Self { weights, program, norms: Norms::Rms(0.0), spare, scheme, body: "", prefix }
+        Self {
+            weights,
+            program,
+            norms: Norms::Rms(0.0),
+            sentences,
+            scores_pairs,
+            spare,
+            scheme,
+            body: "",
+            prefix,
+        }
     }
 
     /// Looks for the model under each of `bodies`, by a tensor that it must have.
@@ -122,12 +135,18 @@ impl Assembly {
     }
 
     pub fn norm(&mut self, module: &str, width: usize) -> Result<Norm> {
-        let mut norm =
-            Norm::rms(self.vector(&format!("{module}.weight"), width)?, self.norms.epsilon());
+        // BERT's first releases have other names.
+        let names = if self.stores(&format!("{module}.gamma")) {
+            ["gamma", "beta"]
+        } else {
+            ["weight", "bias"]
+        };
+        let [weight, bias] = names.map(|name| format!("{module}.{name}"));
+        let mut norm = Norm::rms(self.vector(&weight, width)?, self.norms.epsilon());
         match self.norms {
             Norms::Rms(_) => {}
             Norms::RmsLessOne(_) => norm.weight.iter_mut().for_each(|weight| *weight += 1.0),
-            Norms::Layer(_) => norm.bias = Some(self.vector(&format!("{module}.bias"), width)?),
+            Norms::Layer(_) => norm.bias = Some(self.vector(&bias, width)?),
         }
         Ok(norm)
     }

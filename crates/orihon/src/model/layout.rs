@@ -6,9 +6,9 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::assembly::Assembly;
-use crate::Result;
 use crate::checkpoint::Json;
-use crate::ops::{Head, Op, Tensor};
+use crate::ops::{Head, Op, Pool, Pooling, Tensor};
+use crate::{Error, Result};
 
 /// Multimodal models that treat text exactly as the language model inside them does, and whether
 /// each ties its head unless it says otherwise.
@@ -30,7 +30,7 @@ const OTHER_SENSES: [&str; 6] = [
 ];
 
 /// What the names of a decoder's tensors begin with, but for its head.
-pub const BODIES: [&str; 3] = ["model.", "language_model.model.", "model.language_model."];
+pub const BODIES: [&str; 4] = ["model.", "language_model.model.", "model.language_model.", ""];
 
 /// The language model's config, if `config` is that of a multimodal model whose text we can run.
 pub fn language_model(config: &Json) -> Result<Option<Json>> {
@@ -51,7 +51,7 @@ pub fn other_senses() -> impl Iterator<Item = String> {
 }
 
 /// The embedding table of this module, and the head. A tied pair is stored as either of the two,
-/// or as both.
+/// or as both. A model that pools needs no head.
 pub fn table_and_head(
     a: &mut Assembly,
     module: &str,
@@ -61,6 +61,11 @@ pub fn table_and_head(
     let outer = if a.body() == BODIES[1] { "language_model." } else { "" };
     let (table_name, head_name) =
         (&a.name(&format!("{module}.weight")), &format!("{outer}lm_head.weight"));
+    if a.sentences.pooling.is_some() {
+        a.spare.push(head_name.clone());
+        let table = a.weights.matrix(table_name, rows, a.program.hidden_size)?;
+        return Ok([table.clone(), table]);
+    }
     let (columns, weights) = (a.hidden(), &mut a.weights);
     let (has_table, has_head) = (weights.stores(table_name), weights.stores(head_name));
     if tied && !(has_table && has_head) {
@@ -82,7 +87,14 @@ pub fn table_and_head(
 pub fn end(a: &mut Assembly, norm: &str, weight: Arc<Tensor>, softcap: Option<f32>) -> Result<()> {
     a.enter("");
     let (norm, vocabulary) = (a.norm(norm, a.hidden())?, weight.rows);
-    a.push(Op::Head(Head { norm, weight, softcap, vocabulary }));
+    a.push(match &a.sentences.pooling {
+        None => Op::Head(Head { norm, weight, softcap, vocabulary }),
+        Some((Pooling::Last, _)) => Op::Pool(Pool { norm: Some(norm), pooling: Pooling::Last }),
+        Some((_, place)) => {
+            let problem = "is not supported for a decoder, which pools only its last token";
+            return Err(Error::checkpoint(format!("{place} {problem}")));
+        }
+    });
     Ok(())
 }
 

@@ -1,11 +1,13 @@
 //! Mixtures of experts.
 
+use std::sync::Arc;
+
 use super::assembly::{Assembly, Stack};
 use super::dimensions::MAX_WIDTH;
 use super::feed_forward;
 use crate::Result;
 use crate::checkpoint::Json;
-use crate::ops::{Activation, Buffer, Epilogue, Expert, Experts, Norm, Op, Routing};
+use crate::ops::{Activation, Buffer, Epilogue, Expert, Experts, Norm, Op, Routing, Tensor};
 
 const MAX_EXPERTS: usize = 4096;
 
@@ -30,7 +32,8 @@ impl Mixture {
         self.routing.scales.len()
     }
 
-    /// The experts under `module`: each in modules of these `names`, or all in two tensors.
+    /// The experts under `module`: each in modules of these `names`, or all together in a tensor
+    /// for each product.
     pub fn experts(
         &self,
         a: &mut Assembly,
@@ -38,25 +41,27 @@ impl Mixture {
         biased: bool,
     ) -> Result<Vec<[Stack; 2]>> {
         let (count, hidden, inner) = (self.count(), a.hidden(), self.inner);
-        let [gates, downs] = ["gate_up_proj", "down_proj"].map(|name| format!("{module}.{name}"));
-        if !a.stores(&gates) {
+        if !a.stores(&format!("{module}.down_proj")) {
             let own = |index| {
                 feed_forward::gated(a, (&format!("{module}.{index}"), names), inner, biased)
             };
             return (0..count).map(own).collect();
         }
-        let all = [
-            a.tensor(&gates, &[count, 2 * inner, hidden])?,
-            a.tensor(&downs, &[count, hidden, inner])?,
-        ];
-        let own = |index: usize| {
-            let [gates, down] = all.each_ref().map(|all| {
-                let rows = all.rows / count;
-                Stack { weights: vec![all.select(index * rows..(index + 1) * rows)], bias: None }
-            });
-            [gates.halves(), down]
+        let is_fused = a.stores(&format!("{module}.gate_up_proj"));
+        let mut all = |name, rows, columns| {
+            let name = &format!("{module}.{name}");
+            let matrices = a.tensor(name, &[count, rows, columns])?.cut(count);
+            stacks(a, name, matrices, biased)
         };
-        Ok((0..count).map(own).collect())
+        let gates: Vec<_> = match is_fused {
+            true => all("gate_up_proj", 2 * inner, hidden)?.iter().map(Stack::halves).collect(),
+            false => {
+                let (gates, ups) =
+                    (all("gate_proj", inner, hidden)?, all("up_proj", inner, hidden)?);
+                gates.into_iter().zip(ups).map(|(gate, up)| gate.above(up)).collect()
+            }
+        };
+        Ok(gates.into_iter().zip(all("down_proj", hidden, inner)?).map(Into::into).collect())
     }
 
     pub fn expert(&self, a: &Assembly, [gates, down]: [Stack; 2]) -> Result<Expert> {
@@ -82,6 +87,24 @@ impl Mixture {
         let experts = self.experts(a, (&format!("{module}.experts"), names), false)?;
         self.op(a, norm, experts)
     }
+}
+
+/// Each expert's matrix of the tensor `name`, with its row of that tensor's biases.
+pub fn stacks(
+    a: &mut Assembly,
+    name: &str,
+    matrices: Vec<Arc<Tensor>>,
+    biased: bool,
+) -> Result<Vec<Stack>> {
+    let (count, rows) = (matrices.len(), matrices[0].rows);
+    let biases =
+        biased.then(|| a.tensor(&format!("{name}_bias"), &[count, rows])?.to_f32()).transpose()?;
+    let bias = |index: usize| biases.as_ref().map(|all| all[index * rows..][..rows].into());
+    Ok(matrices
+        .into_iter()
+        .enumerate()
+        .map(|(index, own)| Stack { weights: vec![own], bias: bias(index) })
+        .collect())
 }
 
 /// The router, which has the experts' norm, and then the experts.

@@ -17,9 +17,9 @@ mod rope;
 #[cfg(test)]
 mod tests;
 
-use crate::Result;
-use crate::checkpoint::{Checkpoint, Json, Scheme};
+use crate::checkpoint::{Checkpoint, Json, Scheme, Sentences};
 use crate::ops::Program;
+use crate::{Error, Result};
 use assembly::Assembly;
 use families::FAMILIES;
 pub use quantise::quantise;
@@ -34,13 +34,17 @@ pub struct Architecture {
     /// A prompt of more tokens than this takes LongRoPE's other frequencies.
     pub short_prompt: Option<usize>,
     pub program: Program,
+    /// If the program ends in a pool, what is done before and after it.
+    pub sentences: Sentences,
+    /// Whether it is a cross-encoder.
+    pub scores_pairs: bool,
 }
 
 struct Family {
     /// Its `model_type`.
     name: &'static str,
-    /// Its entry in `architectures`.
-    class: &'static str,
+    /// What `architectures` may name.
+    classes: &'static [&'static str],
     read: fn(&Json) -> Result<Blueprint>,
 }
 
@@ -67,13 +71,33 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
         let (place, name) = (config.place("auto_map"), family.name);
         tracing::warn!("{place} names code that is not run; loading a plain {name} model");
     }
-    let mut assembly = Assembly::new(checkpoint.weights()?, scheme);
+    let sentences = checkpoint.sentences()?;
+    let context = sentences.longest.unwrap_or(context).min(context);
+    let mut assembly = Assembly::new(checkpoint.weights()?, scheme, sentences);
     if inner.is_some() {
         assembly.spare.extend(layout::other_senses());
     }
     recipe(&mut assembly)?;
+    let (sentences, scores_pairs) =
+        (std::mem::take(&mut assembly.sentences), assembly.scores_pairs);
     let program = assembly.finish()?;
-    Ok(Architecture { family: family.name, layers, context, short_prompt, program })
+    if let Some((width, place)) =
+        sentences.width.as_ref().filter(|own| own.0 != program.hidden_size)
+    {
+        let hidden = program.hidden_size;
+        return Err(Error::checkpoint(format!(
+            "{place} is {width}, but the hidden size is {hidden}"
+        )));
+    }
+    Ok(Architecture {
+        family: family.name,
+        layers,
+        context,
+        short_prompt,
+        program,
+        sentences,
+        scores_pairs,
+    })
 }
 
 fn family_of(config: &Json) -> Result<&'static Family> {
@@ -87,10 +111,12 @@ fn family_of(config: &Json) -> Result<&'static Family> {
         let family = FAMILIES.iter().find(|family| family.name == name);
         family.ok_or_else(|| unsupported("model_type", &name))
     });
-    // A classifier or an encoder has the model_type of the generator that it was made from.
+    // A classifier has the model_type of the model that it was made from.
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     let by_class = classes.first().map(|class| {
-        let family = FAMILIES.iter().find(|family| family.class.eq_ignore_ascii_case(class));
+        let family = FAMILIES
+            .iter()
+            .find(|family| family.classes.iter().any(|own| own.eq_ignore_ascii_case(class)));
         family.ok_or_else(|| unsupported("architectures", class))
     });
     by_type.transpose()?.or(by_class.transpose()?).ok_or_else(|| config.missing("model_type"))

@@ -92,7 +92,7 @@ pub fn read(config: &Json, kind: Kind, mut plain: Unscaled, rotation: Rotation) 
             short_prompt: None,
         },
     };
-    if config.has(ROPE_DIVISORS) {
+    if config.has(ROPE_DIVISORS) && own_theta == THETA {
         scaled.rope.frequencies = divided(config, ROPE_DIVISORS, &scaled.rope)?;
     }
     Ok(scaled)

@@ -15,6 +15,8 @@ mod program;
 #[cfg(feature = "engine")]
 pub mod quant;
 #[cfg(feature = "engine")]
+mod readout;
+#[cfg(feature = "engine")]
 mod step;
 #[cfg(feature = "engine")]
 mod tensor;
@@ -29,6 +31,7 @@ pub use {
         Head, Keeping, Linear, Lookup, Norm, Normalise, Op, PerHead, Pool, Pooling, Program, Recur,
         Rope, RopeAndStore, Routing,
     },
+    readout::Readout,
     step::{Entry, Input, Limits, Manner, Move, Outcome, Output, Question, Step},
     tensor::{Packed, Packing, Source, Tensor, paired_place},
 };

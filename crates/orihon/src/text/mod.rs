@@ -13,7 +13,7 @@ pub use detokenizer::Detokenizer;
 pub use message::{Message, Role};
 pub use stop_strings::StopStrings;
 pub use template::ChatTemplate;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Opening, Tokenizer};
 
 use crate::Result;
 use crate::checkpoint::Checkpoint;

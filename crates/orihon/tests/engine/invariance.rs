@@ -1,6 +1,6 @@
 //! On the CPU a token's bits depend on nothing but the tokens before it.
 
-use orihon::{Device, Model, Request, Token};
+use orihon::{Device, KvType, Model, Request, Token};
 
 use super::{Whole, exactly, on_cpu, prompt};
 
@@ -17,7 +17,7 @@ fn scores(token: &Token) -> (u32, Option<f32>, &[(u32, f32)]) {
 
 #[test]
 fn generated_tokens_score_the_same_as_an_uncached_prompt() {
-    for family in ["llama", "mistral"] {
+    for family in ["llama", "mistral", "deepseek_v3", "qwen3_5_moe"] {
         let model = on_cpu(family).load().unwrap();
         let answer = Whole::of(&model, &exactly(prompt(1, 250), 300).logprobs(5));
         let all = [prompt(1, 250), answer.ids()].concat();
@@ -34,6 +34,64 @@ fn neither_threads_nor_the_prefix_cache_change_a_bit() {
     let [cold, warm] = [(); 2].map(|()| Whole::of(&model, &probe(7)));
     assert_eq!([&cold, &warm].map(|answer| answer.summary.cached_tokens()), [0, 272]);
     assert!(cold.tokens == alone.tokens && warm.tokens == alone.tokens);
+}
+
+#[test]
+fn mixtures_hybrids_and_windows_give_the_same_alone_in_a_crowd_and_from_the_cache() {
+    for family in ["gpt_oss", "gemma4", "qwen3_5_moe"] {
+        let single = on_cpu(family).threads(1).load().unwrap();
+        let alone = Vec::from_iter((0..8).map(|seed| Whole::of(&single, &probe(seed))));
+        let model = on_cpu(family).threads(3).load().unwrap();
+        for is_warm in [false, true] {
+            let answers = Vec::from_iter((0..8).map(|seed| model.generate(&probe(seed)).unwrap()));
+            for (answer, alone) in answers.into_iter().map(Whole::read).zip(&alone) {
+                assert_eq!(answer.tokens, alone.tokens, "{family}");
+                let (length, cached) =
+                    (answer.summary.prompt_tokens(), answer.summary.cached_tokens());
+                assert!(
+                    if is_warm { cached + 24 > length } else { cached == 0 },
+                    "{family}: {cached} of {length}"
+                );
+            }
+            model.sleep().unwrap();
+        }
+    }
+}
+
+/// First short requests fill the cap with states or windows, and then a long one needs it for keys.
+#[test]
+fn groups_of_layers_take_memory_from_each_other() {
+    for family in ["qwen3_5_text", "gemma2"] {
+        let load = |mebibytes: usize| {
+            on_cpu(family).kv_type(KvType::F32).cache_cap(mebibytes << 20).load().ok()
+        };
+        let roomy = load(1000).unwrap();
+        let crowded =
+            (1..100).filter_map(load).find(|model| model.info().context() == 2048).unwrap();
+        let crowd = Vec::from_iter((0..30).map(|seed| probe(seed).max_tokens(20)));
+        for requests in [&crowd[..], &[exactly(prompt(9, 2040), 8).seed(0).logprobs(5)], &crowd] {
+            let answers = Vec::from_iter(requests.iter().map(|own| crowded.generate(own).unwrap()));
+            for (answer, request) in answers.into_iter().zip(requests) {
+                assert_eq!(
+                    Whole::read(answer).tokens,
+                    Whole::of(&roomy, request).tokens,
+                    "{family}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn longrope_keeps_the_keys_of_short_and_long_prompts_apart() {
+    let (model, long) =
+        (on_cpu("phi3").load().unwrap(), exactly(prompt(1, 129), 5).seed(0).logprobs(5));
+    let cached =
+        |length| Whole::of(&model, &exactly(prompt(1, length), 40)).summary.cached_tokens();
+    assert_eq!([cached(100), cached(128)], [0, 96]);
+    let after = Whole::of(&model, &long);
+    assert_eq!(after.tokens, Whole::of(&on_cpu("phi3").load().unwrap(), &long).tokens);
+    assert_eq!([after.summary.cached_tokens(), cached(140)], [0, 128]);
 }
 
 /// The smallest memory limit, to the MiB, under which the cache holds `tokens`.

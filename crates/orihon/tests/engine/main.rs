@@ -3,6 +3,7 @@
 mod invariance;
 mod oracle;
 mod pool;
+mod pooling;
 mod quantised;
 mod requests;
 mod speculation;

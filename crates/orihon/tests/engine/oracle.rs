@@ -17,10 +17,13 @@ const FAMILIES: [&str; 9] = [
 
 /// Those that the GPU lacks kernels for.
 #[rustfmt::skip]
-const CPU_FAMILIES: [&str; 18] = [
+const CPU_FAMILIES: [&str; 31] = [
     "bloom", "gpt2", "phi3", "gemma2", "gemma3_text", "gemma3", "gemma4", "gemma4_multimodal",
-    "gemma4_moe", "mixtral", "qwen3_moe", "gpt_oss", "gpt_oss_mxfp4", "deepseek_v3",
-    "deepseek_v3_plain", "qwen3_5_text", "qwen3_5", "qwen3_5_moe",
+    "gemma4_moe", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v3_plain",
+    "qwen3_5_text", "qwen3_5", "qwen3_5_moe",
+    "bloom.gguf", "gpt2.gguf", "phi3.gguf", "gemma2_plain.gguf", "gemma3_plain.gguf", "gemma4.gguf",
+    "gemma4_moe.gguf", "mixtral.gguf", "qwen3_moe_plain.gguf", "gpt_oss.gguf", "deepseek_v3.gguf",
+    "deepseek_v3_plain.gguf", "qwen3_5_text.gguf", "qwen3_5_moe.gguf",
 ];
 
 #[derive(Deserialize)]
@@ -127,7 +130,17 @@ fn with_an_f32_cache_the_cpu_differs_only_by_rounding() {
     for family in FAMILIES.into_iter().chain(CPU_FAMILIES) {
         let error =
             Expected::of(family).error(&on_cpu(family).kv_type(KvType::F32).load().unwrap());
-        eprintln!("{family}: {error}");
+        assert!(error < 2e-4, "{family}: {error}");
+    }
+}
+
+/// Products with MXFP4 round their input to eight bits.
+#[test]
+fn experts_in_mxfp4_are_within_the_tolerance() {
+    for family in ["gpt_oss_mxfp4", "gpt_oss_mxfp4.gguf"] {
+        let expected = Expected::of(family);
+        let error = expected.error(&on_cpu(family).load().unwrap());
+        assert!(error < expected.tolerance, "{family}: {error}");
     }
 }
 
@@ -169,5 +182,14 @@ fn hub_model_smollm2_agrees_with_transformers() {
     let model =
         Model::builder("HuggingFaceTB/SmolLM2-135M-Instruct").device(Device::Cpu).load().unwrap();
     let error = Expected::read(&fixture("smollm2-135m.json")).error(&model);
+    assert!(error < 0.05, "{error}");
+}
+
+#[test]
+#[ignore = "downloads a model of 550 MB"]
+fn hub_model_gpt2_agrees_with_transformers() {
+    let model = Model::builder("openai-community/gpt2").device(Device::Cpu).load().unwrap();
+    let error = Expected::read(&fixture("gpt2-real.json")).error(&model);
+    println!("gpt2: {error}");
     assert!(error < 0.05, "{error}");
 }

@@ -6,6 +6,7 @@ mod error;
 mod logprobs;
 pub mod messages;
 pub mod models;
+pub mod pooling;
 mod reply;
 mod settings;
 pub mod unsupported;

@@ -177,6 +177,7 @@ fn recurrent(maker: &mut Maker) {
         maker.project(&[width, heads * value_size, 2 * heads], false, Epilogue::Store, Qkv);
         let op = Recur {
             key_heads,
+            tiled: layer == 1,
             taps: (0..4).map(|_| maker.vector(width, 0.0, 0.7)).collect(),
             decay_rates: vec![0.001, 0.03, 0.3, 3.0],
             decay_biases: maker.vector(heads, 0.0, 1.0),

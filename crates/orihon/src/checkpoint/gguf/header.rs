@@ -9,7 +9,7 @@ use super::cursor::{Cursor, Parsed, cut_short};
 use super::metadata::Metadata;
 use crate::Result;
 use crate::checkpoint::document::{LFS_POINTER, LFS_REMEDY, file_fault};
-use crate::checkpoint::weights::Stored;
+use crate::checkpoint::weights::{Arrangement, Stored};
 use crate::ops::Element;
 use crate::ops::quant::Quant;
 
@@ -66,7 +66,18 @@ impl Header {
         check_extents(&entries, alignment, data_start, size).map_err(fault)?;
         let tensors = entries.into_iter().map(|Entry { name, element, shape, offset, .. }| {
             let (file, path, offset) = (file.clone(), path.into(), data_start + offset);
-            (name, Stored { element, dtype: None, shape, file, path, offset, paired_head: None })
+            (
+                name,
+                Stored {
+                    element,
+                    dtype: None,
+                    shape,
+                    file,
+                    path,
+                    offset,
+                    arrangement: Arrangement::Plain,
+                },
+            )
         });
         Ok(Self { metadata, tensors: tensors.collect() })
     }

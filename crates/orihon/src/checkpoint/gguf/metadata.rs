@@ -114,16 +114,24 @@ impl Metadata {
         numbers.map(Some).ok_or_else(|| self.fields.fault(key, "must be a list of finite numbers"))
     }
 
-    /// A value that may be written once, or once for each layer if all are the same.
-    pub fn uniform(&self, key: &str, layers: usize) -> Result<Option<Value>> {
+    /// `None` unless the key holds a list.
+    pub fn for_each_layer(&self, key: &str, layers: usize) -> Result<Option<Vec<f64>>> {
         if !self.lists.contains_key(key) {
-            return Ok(self.fields.value(key).cloned());
+            return Ok(None);
         }
         let values = self.numbers(key)?.unwrap_or_default();
-        if values.len() != layers {
+        if values.len() != layers || layers == 0 {
             let problem = format!("has {} entries for {layers} layers", values.len());
             return Err(self.fields.fault(key, problem));
         }
+        Ok(Some(values))
+    }
+
+    /// A value that may be written once, or once for each layer if all are the same.
+    pub fn uniform(&self, key: &str, layers: usize) -> Result<Option<Value>> {
+        let Some(values) = self.for_each_layer(key, layers)? else {
+            return Ok(self.fields.value(key).cloned());
+        };
         if values.iter().any(|&value| value != values[0]) {
             return Err(self.fields.fault(key, "differs between layers, which is not supported"));
         }

@@ -20,16 +20,16 @@ pub use header::has_magic;
 pub use tokens::{Method, TokenKind, TokenList};
 
 use super::weights::Dialect;
-use super::{Document, Folder, GenerationDefaults, Json, SpecialTokens, Weights};
+use super::{Document, Folder, GenerationDefaults, Json, Sentences, SpecialTokens, Weights};
 use crate::Result;
+use crate::ops::{Pooling, Readout};
 use metadata::Metadata;
 use tensors::Tensors;
-
-const DIALECT: Dialect = Dialect { config: "the metadata", stored_name: tensors::stored_name };
 
 pub struct Gguf {
     /// Of the first part.
     pub path: PathBuf,
+    architecture: &'static config::Architecture,
     metadata: Metadata,
     tensors: Tensors,
 }
@@ -39,15 +39,39 @@ impl Gguf {
     pub fn open(folder: &Folder, name: &str) -> Result<(Self, Json)> {
         let accept = |metadata: &Metadata| config::architecture(metadata).map(drop);
         let (metadata, mut tensors) = parts::read(folder, name, accept)?;
-        tensors::drop_vision(&mut tensors);
+        tensors::drop_other_senses(&mut tensors);
         let config = config::translate(&metadata, &mut tensors)?;
         let path = folder.path().join(parts::names(name).next().unwrap_or_default());
-        Ok((Self { path, metadata, tensors }, config))
+        Ok((
+            Self { path, architecture: config::architecture(&metadata)?, metadata, tensors },
+            config,
+        ))
     }
 
     pub fn weights(&self) -> Weights {
         let (listing, tensors) = (self.path.clone(), self.tensors.clone());
-        Weights::Stored { listing, tensors, dialect: DIALECT }
+        let dialect =
+            Dialect { config: "the metadata", stored_name: self.architecture.stored_name };
+        Weights::Stored { listing, tensors, dialect }
+    }
+
+    /// The file says only how to pool. Like llama.cpp's server, we give embeddings of length 1.
+    pub fn sentences(&self) -> Result<Sentences> {
+        let (fields, key) =
+            (&self.metadata.fields, format!("{}.{}", self.architecture.name, config::POOLING));
+        let pooling = match fields.get::<u32>(&key)? {
+            None | Some(0) => None,
+            Some(1) => Some(Pooling::Mean),
+            Some(2) => Some(Pooling::First),
+            Some(3) => Some(Pooling::Last),
+            Some(4) if self.architecture.name == "bert" => None,
+            Some(other) => {
+                return Err(fields
+                    .fault(&key, format!("is {other}, which is not supported in this family")));
+            }
+        };
+        let pooling = pooling.map(|pooling| (pooling, fields.place(&key)));
+        Ok(Sentences { pooling, readout: vec![Readout::Normalise], ..Sentences::default() })
     }
 
     pub fn token_list(&self) -> Result<TokenList<'_>> {

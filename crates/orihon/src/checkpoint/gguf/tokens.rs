@@ -21,7 +21,8 @@ const ROLES: [(&str, &str, Option<u32>); 6] = [
     ("mask_token", "mask", None),
 ];
 /// The converter keeps only one of a config's stop tokens. These are the ones that it drops.
-const ENDS_OF_TEXT: [&str; 3] = ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>"];
+const ENDS_OF_TEXT: [&str; 5] =
+    ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|return|>", "<|call|>"];
 
 /// A vocabulary with no tokenizer.json: a token's id is its place.
 pub struct TokenList<'a> {
@@ -30,6 +31,7 @@ pub struct TokenList<'a> {
     pub bos: Option<u32>,
     pub eos: Option<u32>,
     pub unknown: Option<u32>,
+    pub separator: Option<u32>,
     fields: &'a Json,
 }
 
@@ -52,6 +54,16 @@ pub enum Method<'a> {
     SentencePiece {
         scores: Vec<f64>,
     },
+    /// Gemma 4's: SentencePiece's spelling, with merges as for byte pairs.
+    MarkedPairs {
+        merges: &'a Texts,
+    },
+    WordPieces,
+    Unigram {
+        scores: Vec<f64>,
+        /// SentencePiece's normaliser, compiled.
+        character_map: Vec<u8>,
+    },
 }
 
 impl<'a> TokenList<'a> {
@@ -59,8 +71,8 @@ impl<'a> TokenList<'a> {
         let fields = &metadata.fields;
         let lacks = |key| fields.fault(key, format!("is missing; {REMEDY}"));
         let model: String = fields.get(MODEL)?.ok_or_else(|| lacks(MODEL))?;
-        if !matches!(&*model, "gpt2" | "llama") {
-            let problem = format!("is {model}, not gpt2 (BPE) or llama (SentencePiece); {REMEDY}");
+        if !matches!(&*model, "gpt2" | "llama" | "gemma4" | "bert" | "t5") {
+            let problem = format!("is {model}, not gpt2, llama, gemma4, bert or t5; {REMEDY}");
             return Err(fields.fault(MODEL, problem));
         }
         let texts = metadata.texts(TOKENS)?.ok_or_else(|| lacks(TOKENS))?;
@@ -76,13 +88,24 @@ impl<'a> TokenList<'a> {
             Ok((text, kind(id, text, n).ok_or_else(unknown)?))
         });
         let tokens = tokens.collect::<Result<_>>()?;
-        let method = if model == "gpt2" {
-            Method::BytePairs { merges: metadata.texts(MERGES)?.ok_or_else(|| lacks(MERGES))? }
-        } else {
-            Method::SentencePiece { scores: for_each_token(SCORES)? }
+        let merges = || metadata.texts(MERGES)?.ok_or_else(|| lacks(MERGES));
+        let method = match &*model {
+            "gpt2" => Method::BytePairs { merges: merges()? },
+            "gemma4" => Method::MarkedPairs { merges: merges()? },
+            "llama" => Method::SentencePiece { scores: for_each_token(SCORES)? },
+            "bert" => Method::WordPieces,
+            _ => {
+                let map =
+                    metadata.numbers("tokenizer.ggml.precompiled_charsmap")?.unwrap_or_default();
+                // Some writers store it as signed bytes.
+                let character_map = map.into_iter().map(|byte| byte as i16 as u8).collect();
+                Method::Unigram { scores: for_each_token(SCORES)?, character_map }
+            }
         };
-        let [bos, eos, unknown] = ["bos", "eos", "unknown"].map(|role| id_of(metadata, role));
-        Ok(Self { tokens, method, bos: bos?, eos: eos?, unknown: unknown?, fields })
+        let [bos, cls, eos, unknown, separator] =
+            ["bos", "cls", "eos", "unknown", "seperator"].map(|role| id_of(metadata, role));
+        let (bos, eos, unknown, separator) = (bos?.or(cls?), eos?, unknown?, separator?);
+        Ok(Self { tokens, method, bos, eos, unknown, separator, fields })
     }
 
     /// A template spells out BOS and EOS, so they are special whatever their type.

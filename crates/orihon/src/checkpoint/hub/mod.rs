@@ -21,7 +21,7 @@ pub use transfer::{Download, Progress};
 use super::gguf::{choice, parts};
 use super::{
     CONFIG, Folder, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
-    WEIGHTS_INDEX, safetensors, text_files,
+    WEIGHTS_INDEX, safetensors, sentences, text_files,
 };
 use crate::memory::Bytes;
 use crate::{Error, Result};
@@ -119,7 +119,14 @@ fn is_settled(folder: &Folder, snapshot: &Snapshot) -> bool {
         // A GGUF file is meant only if the hub has no safetensors.
         return [WEIGHTS, WEIGHTS_INDEX].iter().all(|name| snapshot.lacks(name));
     }
-    [GENERATION_CONFIG, TOKENIZER_CONFIG].iter().all(|name| snapshot.knows(name))
+    let has_modules = || {
+        sentences::SETTINGS.iter().all(|name| snapshot.knows(name))
+            && sentences::read(folder).is_ok()
+    };
+    [GENERATION_CONFIG, TOKENIZER_CONFIG, sentences::MODULES]
+        .iter()
+        .all(|name| snapshot.knows(name))
+        && (snapshot.lacks(sentences::MODULES) || has_modules())
         && (snapshot.knows(TEMPLATE) || matches!(text_files::chat_template(folder), Ok(Some(_))))
 }
 

@@ -11,7 +11,8 @@ use crate::model::{Blueprint, Family, feed_forward, layout};
 use crate::ops::Buffer::Hidden;
 use crate::ops::{Activation, Embed, Epilogue, Lookup, Op};
 
-pub const FAMILY: Family = Family { name: "bloom", class: "BloomForCausalLM", read };
+pub const FAMILY: Family =
+    Family { name: "bloom", classes: &["BloomForCausalLM", "BloomModel"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     config.only("apply_residual_connection_post_layernorm", json!(false))?;

@@ -19,7 +19,8 @@ use crate::model::{Blueprint, Family, rope};
 use crate::ops::Buffer::{Attended, Branch, Hidden, Inner, Qkv};
 use crate::ops::{CacheGroup, Form, Norm, Op, PerHead, Tensor, paired_place};
 
-pub const FAMILY: Family = Family { name: "deepseek_v3", class: "DeepseekV3ForCausalLM", read };
+pub const FAMILY: Family =
+    Family { name: "deepseek_v3", classes: &["DeepseekV3ForCausalLM"], read };
 
 struct Latent {
     query_rank: Option<usize>,
@@ -140,6 +141,13 @@ impl Latent {
 
     /// For each head, the matrix that takes its query to a latent, and a latent to its value.
     fn expansions(&self, a: &mut Assembly, heads: usize) -> Result<[Vec<Arc<Tensor>>; 2]> {
+        // GGUF has them so.
+        if a.stores("self_attn.k_b_proj.weight") {
+            let keys = a.tensor("self_attn.k_b_proj.weight", &[heads, self.rank, self.plain])?;
+            let values =
+                a.tensor("self_attn.v_b_proj.weight", &[heads, self.value_size, self.rank])?;
+            return Ok([keys, values].map(|all| all.cut(heads)));
+        }
         let (name, size) = ("self_attn.kv_b_proj", self.plain + self.value_size);
         let both = a.stack(&[(name, heads * size)], self.rank, false)?.weights.remove(0);
         if both.input_order().is_some() {

@@ -11,8 +11,9 @@ use crate::model::kinds::{Kind, Pattern};
 use crate::model::{Blueprint, Family};
 use crate::ops::Buffer::{Branch, Hidden};
 
-pub const SECOND: Family = Family { name: "gemma2", class: "Gemma2ForCausalLM", read: second };
-pub const THIRD: Family = Family { name: "gemma3_text", class: "Gemma3ForCausalLM", read: third };
+pub const SECOND: Family = Family { name: "gemma2", classes: &["Gemma2ForCausalLM"], read: second };
+pub const THIRD: Family =
+    Family { name: "gemma3_text", classes: &["Gemma3ForCausalLM"], read: third };
 
 /// Every so many layers, one has no window.
 pub const fn style(run: usize) -> Style {

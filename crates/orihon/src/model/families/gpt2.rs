@@ -10,7 +10,7 @@ use crate::model::dimensions::{Dimensions, MAX_CONTEXT};
 use crate::model::{Blueprint, Family, feed_forward, layout};
 use crate::ops::{Activation, Buffer, Embed, Epilogue, Lookup, Op};
 
-pub const FAMILY: Family = Family { name: "gpt2", class: "GPT2LMHeadModel", read };
+pub const FAMILY: Family = Family { name: "gpt2", classes: &["GPT2LMHeadModel"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     config.only("add_cross_attention", json!(false))?;

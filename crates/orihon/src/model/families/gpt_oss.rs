@@ -10,9 +10,9 @@ use crate::model::feed_forward::GATED;
 use crate::model::kinds::{Kind, Pattern};
 use crate::model::mixture::{self, Mixture};
 use crate::model::{Blueprint, Family};
-use crate::ops::{Activation, Buffer};
+use crate::ops::{Activation, Buffer, Tensor};
 
-pub const FAMILY: Family = Family { name: "gpt_oss", class: "GptOssForCausalLM", read };
+pub const FAMILY: Family = Family { name: "gpt_oss", classes: &["GptOssForCausalLM"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     let config = &config.or(json!({
@@ -57,16 +57,14 @@ fn experts(a: &mut Assembly, mixture: &Mixture) -> Result<Vec<[Stack; 2]>> {
 
 /// Each expert's matrix of `rows` by `columns`. Unless they are in MXFP4, they are transposed.
 fn joined(a: &mut Assembly, name: &str, [count, rows, columns]: [usize; 3]) -> Result<Vec<Stack>> {
-    let biases = a.tensor(&format!("{name}_bias"), &[count, rows])?.to_f32()?;
-    let in_mxfp4 = a.stores(&format!("{name}_blocks"));
-    let all = match in_mxfp4 {
-        true => a.weights.mxfp4(&a.name(name), [count, rows, columns])?,
-        false => a.tensor(name, &[count, columns, rows])?,
+    let matrices = match a.stores(&format!("{name}_blocks")) {
+        true => a.weights.mxfp4(&a.name(name), [count, rows, columns])?.cut(count),
+        false => a
+            .tensor(name, &[count, columns, rows])?
+            .cut(count)
+            .iter()
+            .map(Tensor::transposed)
+            .collect(),
     };
-    let own = |(index, bias): (usize, &[f32])| {
-        let stored = all.select(index * all.rows / count..(index + 1) * all.rows / count);
-        let weights = vec![if in_mxfp4 { stored } else { stored.transposed() }];
-        Stack { weights, bias: Some(bias.into()) }
-    };
-    Ok(biases.chunks(rows).enumerate().map(own).collect())
+    mixture::stacks(a, name, matrices, true)
 }

@@ -5,7 +5,8 @@ use crate::checkpoint::Json;
 use crate::model::decoder::{Decoder, Style};
 use crate::model::{Blueprint, Family};
 
-pub const FAMILY: Family = Family { name: "llama", class: "LlamaForCausalLM", read };
+pub const FAMILY: Family =
+    Family { name: "llama", classes: &["LlamaForCausalLM", "LlamaModel"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     let mut decoder = Decoder::read(config, &Style::LLAMA)?;

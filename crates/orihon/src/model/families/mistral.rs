@@ -10,8 +10,10 @@ use crate::model::mixture::{self, Mixture};
 use crate::model::{Blueprint, Family};
 use crate::ops::Buffer;
 
-pub const DENSE: Family = Family { name: "mistral", class: "MistralForCausalLM", read: dense };
-pub const MIXTURE: Family = Family { name: "mixtral", class: "MixtralForCausalLM", read: mixed };
+pub const DENSE: Family =
+    Family { name: "mistral", classes: &["MistralForCausalLM", "MistralModel"], read: dense };
+pub const MIXTURE: Family =
+    Family { name: "mixtral", classes: &["MixtralForCausalLM"], read: mixed };
 
 fn dense(config: &Json) -> Result<Blueprint> {
     let config = &config.or(json!({"max_position_embeddings": 131_072, "sliding_window": 4096}));
@@ -28,8 +30,8 @@ fn mixed(config: &Json) -> Result<Blueprint> {
     let mixture = Mixture::read(config, keys, decoder.activation)?;
     Ok(decoder.with_layers(move |a, _, layer| {
         layer.attention.add(a, Buffer::Hidden)?;
-        // The first is transformers' own name, which it saves only on request.
-        let module = if a.stores("mlp.experts.gate_up_proj") { "mlp" } else { "block_sparse_moe" };
+        // The releases have the second name.
+        let module = if a.stores("mlp.gate.weight") { "mlp" } else { "block_sparse_moe" };
         let router = a.stack(&[(&format!("{module}.gate"), mixture.count())], a.hidden(), false)?;
         let experts = mixture.usual_op(a, module, ["w1", "w3", "w2"])?;
         mixture::add(a, router, experts)

@@ -1,5 +1,6 @@
 //! One file for each family: its config in, its ops out. Defaults are transformers'.
 
+mod bert;
 mod bloom;
 mod deepseek_v3;
 mod gemma;
@@ -15,7 +16,10 @@ mod qwen3_5;
 
 use super::Family;
 
-pub const FAMILIES: [Family; 16] = [
+pub const FAMILIES: [Family; 19] = [
+    bert::BERT,
+    bert::ROBERTA,
+    bert::XLM_ROBERTA,
     bloom::FAMILY,
     deepseek_v3::FAMILY,
     gemma::SECOND,

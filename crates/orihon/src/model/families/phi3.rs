@@ -9,7 +9,7 @@ use crate::model::rope::Rotation;
 use crate::model::{Blueprint, Family, feed_forward};
 use crate::ops::{Buffer, Epilogue};
 
-pub const FAMILY: Family = Family { name: "phi3", class: "Phi3ForCausalLM", read };
+pub const FAMILY: Family = Family { name: "phi3", classes: &["Phi3ForCausalLM"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     let config = &config.or(json!({

@@ -7,7 +7,8 @@ use crate::checkpoint::Json;
 use crate::model::decoder::{Decoder, Style};
 use crate::model::{Blueprint, Family};
 
-pub const FAMILY: Family = Family { name: "qwen2", class: "Qwen2ForCausalLM", read };
+pub const FAMILY: Family =
+    Family { name: "qwen2", classes: &["Qwen2ForCausalLM", "Qwen2Model"], read };
 
 pub fn with_defaults(config: &Json) -> Json {
     config.or(json!({

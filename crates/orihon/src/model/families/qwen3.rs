@@ -13,8 +13,10 @@ use crate::model::mixture::{self, Mixture};
 use crate::model::{Blueprint, Family};
 use crate::ops::Buffer;
 
-pub const DENSE: Family = Family { name: "qwen3", class: "Qwen3ForCausalLM", read: dense };
-pub const MIXTURE: Family = Family { name: "qwen3_moe", class: "Qwen3MoeForCausalLM", read: mixed };
+pub const DENSE: Family =
+    Family { name: "qwen3", classes: &["Qwen3ForCausalLM", "Qwen3Model"], read: dense };
+pub const MIXTURE: Family =
+    Family { name: "qwen3_moe", classes: &["Qwen3MoeForCausalLM"], read: mixed };
 
 pub const MIXTURE_KEYS: [&str; 3] = ["num_experts", "num_experts_per_tok", "moe_intermediate_size"];
 

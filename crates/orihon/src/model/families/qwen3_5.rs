@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::qwen3::{self, MIXTURE_KEYS};
 use crate::Result;
-use crate::checkpoint::Json;
+use crate::checkpoint::{Json, TILED_HEADS};
 use crate::model::assembly::{Assembly, Norms};
 use crate::model::attention::Attention;
 use crate::model::decoder::{Decoder, Layer, Style};
@@ -17,9 +17,10 @@ use crate::model::rope::Rotation;
 use crate::model::{Blueprint, Family};
 use crate::ops::{Buffer, CacheGroup, Form, Norm, Op, Recur};
 
-pub const DENSE: Family = Family { name: "qwen3_5_text", class: "Qwen3_5ForCausalLM", read: dense };
+pub const DENSE: Family =
+    Family { name: "qwen3_5_text", classes: &["Qwen3_5ForCausalLM"], read: dense };
 pub const MIXTURE: Family =
-    Family { name: "qwen3_5_moe_text", class: "Qwen3_5MoeForCausalLM", read: mixed };
+    Family { name: "qwen3_5_moe_text", classes: &["Qwen3_5MoeForCausalLM"], read: mixed };
 
 const MAX_TAPS: usize = 16;
 
@@ -29,6 +30,7 @@ struct DeltaNet {
     heads: usize,
     value_size: usize,
     taps: usize,
+    tiled: bool,
 }
 
 fn read(config: &Json) -> Result<(Decoder, DeltaNet)> {
@@ -44,6 +46,7 @@ fn read(config: &Json) -> Result<(Decoder, DeltaNet)> {
         heads: config.required_size("linear_num_value_heads", MAX_HEADS)?,
         value_size: config.required_size("linear_value_head_dim", MAX_HEAD_SIZE)?,
         taps: config.size("linear_conv_kernel_dim", MAX_TAPS)?.unwrap_or(4),
+        tiled: config.get(TILED_HEADS)?.unwrap_or(false),
     };
     if !net.heads.is_multiple_of(net.key_heads) {
         return Err(config.fault("linear_num_key_heads", "must divide linear_num_value_heads"));
@@ -92,7 +95,7 @@ impl DeltaNet {
     }
 
     fn add(&self, a: &mut Assembly) -> Result<()> {
-        let Self { key_heads, key_size, heads, value_size, taps } = *self;
+        let Self { key_heads, key_size, heads, value_size, taps, tiled } = *self;
         let (values, hidden) = (heads * value_size, a.hidden());
         let convolved = 2 * key_heads * key_size + values;
         let parts = [
@@ -107,6 +110,7 @@ impl DeltaNet {
         let form = Form::State { value_size, history: convolved * (taps - 1) };
         let op = Recur {
             key_heads,
+            tiled,
             taps: (0..taps)
                 .map(|tap| by_column[tap..].iter().copied().step_by(taps).collect())
                 .collect(),

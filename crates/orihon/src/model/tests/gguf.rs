@@ -121,12 +121,14 @@ fn vision_tensors_are_skipped_and_other_faults_name_the_files_own_tensor() {
 fn bad_metadata_is_refused_by_its_own_key() {
     for (key, value, words) in [
         ("general.architecture", json!(null), "is missing"),
-        ("general.architecture", json!("gemma3"), "is gemma3; only llama, qwen2, qwen3"),
+        ("general.architecture", json!("mamba"), "is mamba; only llama, qwen2, qwen3"),
         ("general.architecture", json!("mllama"), "is mllama"),
         ("general.architecture", json!("clip"), "is clip: this is an mmproj file"),
         ("general.type", json!("adapter"), "is adapter"),
-        ("llama.expert_count", json!(8), "is 8: a mixture of experts"),
-        ("llama.pooling_type", json!(3), "is 3: an embedding model"),
+        ("llama.expert_count", json!(1 << 20), "must be"),
+        ("llama.pooling_type", json!(1), "is not supported for a decoder"),
+        ("llama.pooling_type", json!(4), "is 4"),
+        ("prism.hadamard.version", json!(1), "says that the weights are rotated"),
         ("llama.attention.causal", json!(false), "is false"),
         ("llama.block_count", json!(null), "is missing"),
         ("llama.block_count", json!(1u64 << 40), "must be"),

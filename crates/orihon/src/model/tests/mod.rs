@@ -1,4 +1,5 @@
 mod config;
+mod families;
 mod gguf;
 mod quantised;
 mod tensors;

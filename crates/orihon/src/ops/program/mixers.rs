@@ -43,7 +43,7 @@ pub struct Attend {
 /// Gated DeltaNet, from `Qkv` into `Attended`.
 ///
 /// A row holds the queries, the keys, the values, a gate for each value, and then for each value
-/// head `b`, and for each `a`. Value head `h` has key head `h / (value heads / key_heads)`.
+/// head `b`, and for each `a`.
 ///
 /// 1. Queries, keys and values go through a causal convolution of each column, and then SiLU.
 /// 2. Each query and key is divided by `sqrt(sum of squares + 1e-6)`, and a query by `sqrt(size)`.
@@ -53,6 +53,8 @@ pub struct Attend {
 #[derive(Debug, Clone)]
 pub struct Recur {
     pub key_heads: usize,
+    /// Whether the value heads take the key heads in turn. Otherwise neighbours share one.
+    pub tiled: bool,
     /// For each delay, longest first and ending with none, a weight for each column.
     pub taps: Vec<Vec<f32>>,
     pub decay_rates: Vec<f32>,
@@ -77,6 +79,13 @@ impl RopeAndStore {
     pub fn new(query_heads: usize, rope: Option<usize>, cache: CacheLayer) -> Self {
         let (query_norm, key_norm, value_norm) = Default::default();
         Self { query_heads, query_norm, key_norm, value_norm, rope, cache, stores: true }
+    }
+}
+
+impl Recur {
+    /// Of one of the value `heads`.
+    pub fn key_head(&self, head: usize, heads: usize) -> usize {
+        if self.tiled { head % self.key_heads } else { head / (heads / self.key_heads) }
     }
 }
 

@@ -33,6 +33,12 @@ impl Tensor {
         Arc::new(Self { name: self.name.clone(), rows, source, ..**self })
     }
 
+    /// Into this many matrices of equal height.
+    pub fn cut(self: &Arc<Self>, count: usize) -> Vec<Arc<Self>> {
+        let rows = self.rows / count;
+        (0..count).map(|index| self.select(index * rows..(index + 1) * rows)).collect()
+    }
+
     /// Blocks run along rows, so a quantised matrix becomes f16.
     pub fn transposed(self: &Arc<Self>) -> Arc<Self> {
         if let Source::Transposed { stored, .. } = &self.source {

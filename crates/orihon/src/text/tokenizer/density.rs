@@ -33,6 +33,7 @@ impl Density {
         let splitters = steps(tokenizer.get_pre_tokenizer());
         let byte_levels = splitters.iter().filter(|step| step["type"] == "ByteLevel").count();
         let (is_marked, is_consistent) = match *spelling {
+            Spelling::Words => return None,
             Spelling::ByteLevel => (false, byte_levels == 1),
             Spelling::Marked { byte_tokens, .. } => {
                 (true, byte_levels == 0 && byte_tokens && model.byte_fallback)

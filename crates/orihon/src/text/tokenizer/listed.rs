@@ -10,9 +10,9 @@ use tokenizers::{
     Tokenizer,
 };
 
-use super::contained;
 use super::spelling::SPACE_MARK;
 use super::splitting::Rule;
+use super::{contained, listed_encoders};
 use crate::Result;
 use crate::checkpoint::{Method, TokenKind, TokenList};
 
@@ -36,7 +36,16 @@ pub fn encoder(list: &TokenList) -> Result<Tokenizer> {
     let vocab = vocab(list)?;
     let recipe = match &list.method {
         Method::BytePairs { merges } => byte_pairs(list, &vocab, merges.iter())?,
-        Method::SentencePiece { scores } => sentencepiece(list, &vocab, scores)?,
+        Method::SentencePiece { scores } => {
+            sentencepiece(list, merges_by_score(list, &vocab, scores)?, true)?
+        }
+        Method::MarkedPairs { merges } => {
+            sentencepiece(list, listed_merges(list, &vocab, merges.iter())?, false)?
+        }
+        Method::WordPieces => return listed_encoders::word_pieces(list),
+        Method::Unigram { scores, character_map } => {
+            return listed_encoders::unigram(list, scores, character_map);
+        }
     };
     let post_processor = post_processor(list, recipe.adds_bos)?;
     let mut model = BPE::builder().ignore_merges(recipe.ignore_merges);
@@ -79,7 +88,7 @@ fn vocab(list: &TokenList) -> Result<Vocab> {
     if vocab.is_empty() { Err(list.fault("tokens", "is empty")) } else { Ok(vocab) }
 }
 
-fn added_tokens(list: &TokenList) -> Result<Vec<AddedToken>> {
+pub fn added_tokens(list: &TokenList) -> Result<Vec<AddedToken>> {
     let added = (0..).zip(&list.tokens).filter_map(|(id, &(text, kind))| {
         let is_special = list.is_special(id);
         (is_special || kind == TokenKind::Added)
@@ -101,6 +110,22 @@ fn byte_pairs<'m>(
     let rule = Rule::named(&name).ok_or_else(|| {
         list.fault("pre", format!("is {name}; only {} are known", Rule::names().join(", ")))
     })?;
+    Ok(Recipe {
+        normalizer: if rule.composes { json!({"type": "NFC"}) } else { Value::Null },
+        pre_tokenizer: rule.pre_tokenizer(),
+        decoder: json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false}),
+        merges: listed_merges(list, vocab, merges)?,
+        byte_fallback: false,
+        ignore_merges: rule.prefers_whole_words,
+        adds_bos: rule.adds_bos,
+    })
+}
+
+fn listed_merges<'m>(
+    list: &TokenList,
+    vocab: &Vocab,
+    merges: impl Iterator<Item = &'m str>,
+) -> Result<Merges> {
     // The crate panics on a merge that is longer than any token.
     let longest = vocab.keys().map(String::len).max().unwrap_or(0);
     let merges = merges.enumerate().map(|(index, merge)| match merge.split_once(' ') {
@@ -109,24 +134,16 @@ fn byte_pairs<'m>(
         }
         _ => Err(list.fault("merges", format!("item {index} is not two halves of a token"))),
     });
-    Ok(Recipe {
-        normalizer: if rule.composes { json!({"type": "NFC"}) } else { Value::Null },
-        pre_tokenizer: rule.pre_tokenizer(),
-        decoder: json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false}),
-        merges: merges.collect::<Result<_>>()?,
-        byte_fallback: false,
-        ignore_merges: rule.prefers_whole_words,
-        adds_bos: rule.adds_bos,
-    })
+    merges.collect()
 }
 
-fn sentencepiece(list: &TokenList, vocab: &Vocab, scores: &[f64]) -> Result<Recipe> {
+fn sentencepiece(list: &TokenList, merges: Merges, prefixed_by_default: bool) -> Result<Recipe> {
     let mark = &*SPACE_MARK.to_string();
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let mut normalizers = vec![replace(" ", mark)];
     let mut decoders =
         vec![replace(mark, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    if list.setting("add_space_prefix")?.unwrap_or(true) {
+    if list.setting("add_space_prefix")?.unwrap_or(prefixed_by_default) {
         normalizers.insert(0, json!({"type": "Prepend", "prepend": mark}));
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
@@ -137,7 +154,7 @@ fn sentencepiece(list: &TokenList, vocab: &Vocab, scores: &[f64]) -> Result<Reci
         normalizer: json!({"type": "Sequence", "normalizers": normalizers}),
         pre_tokenizer: Value::Null,
         decoder: json!({"type": "Sequence", "decoders": decoders}),
-        merges: merges_by_score(list, vocab, scores)?,
+        merges,
         byte_fallback: true,
         ignore_merges: false,
         adds_bos: true,

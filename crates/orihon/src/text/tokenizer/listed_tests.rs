@@ -159,7 +159,7 @@ fn a_list_that_cannot_be_followed_exactly_is_refused() {
     for (draft, words) in [
         (with("pre", json!(null)), "pre is missing; pass the model's tokenizer.json"),
         (with("pre", json!("default")), "pre is default; only gpt-2, smollm"),
-        (with("model", json!("bert")), "model is bert"),
+        (with("model", json!("rwkv")), "model is rwkv"),
         (with("model", json!("llama")), "scores is missing"),
         (with("tokens", json!("a")), "tokens must be a list of strings"),
         (with("eos_token_id", json!(403)), "eos_token_id is 403, which is not in the vocabulary"),
@@ -210,8 +210,19 @@ fn smollm2s_list_gives_the_ids_of_its_tokenizer_json() {
 #[test]
 #[ignore = "needs LLAMA_CPP_VOCABS, the path of the models folder in llama.cpp's source"]
 fn llama_cpps_vocabularies_give_the_ids_of_their_out_files() {
-    let names =
-        ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "starcoder", "refact", "deepseek-coder"];
+    let names = [
+        "llama-spm",
+        "llama-bpe",
+        "qwen2",
+        "gpt-2",
+        "starcoder",
+        "refact",
+        "deepseek-coder",
+        "phi-3",
+        "qwen35",
+        "gemma-4",
+        "bert-bge",
+    ];
     for name in names {
         let path = path_in("LLAMA_CPP_VOCABS").join(format!("ggml-vocab-{name}.gguf"));
         let tokenizer = with_token_list(&path, Tokenizer::listed).unwrap();
@@ -222,7 +233,8 @@ fn llama_cpps_vocabularies_give_the_ids_of_their_out_files() {
         for (text, ids) in texts.into_iter().zip(ids.lines()) {
             let ids: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, false).unwrap(), ids, "{name}: {text:?}");
-            assert_eq!(tokenizer.decode(&ids, false).unwrap(), text, "{name}");
+            // WordPiece loses case and spaces.
+            assert!(name == "bert-bge" || tokenizer.decode(&ids, false).unwrap() == text, "{name}");
         }
     }
 }

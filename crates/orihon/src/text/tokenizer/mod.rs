@@ -1,7 +1,9 @@
 //! Text to tokens with the `tokenizers` crate, and tokens to bytes with a table of our own.
 
+mod bounded;
 mod density;
 mod listed;
+mod listed_encoders;
 mod load;
 mod spelling;
 mod splitting;
@@ -17,6 +19,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::{ChatTemplate, Message};
 use crate::checkpoint::{Checkpoint, Document, Json, SpecialTokens, TokenList, TokenizerSource};
 use crate::{Error, Result};
+pub use bounded::Opening;
 use density::Density;
 use spelling::Spelling;
 use vocabulary::Vocabulary;
@@ -77,7 +80,11 @@ impl Tokenizer {
     fn listed(list: &TokenList) -> Result<Self> {
         let encoder = listed::encoder(list)?;
         let spelling = Spelling::of(&encoder).map_err(|problem| list.fault("model", problem))?;
-        let vocabulary = Vocabulary::of_list(list, &spelling);
+        let vocabulary = match spelling {
+            Spelling::Words => Vocabulary::of(&encoder, &spelling, &SpecialTokens::new())
+                .map_err(|problem| list.fault("tokens", problem))?,
+            _ => Vocabulary::of_list(list, &spelling),
+        };
         let density = Density::of(&encoder, &spelling, &vocabulary);
         Ok(Self { encoder: Some(encoder), vocabulary, density, stops: Vec::new() })
     }
@@ -100,10 +107,10 @@ impl Tokenizer {
 
     /// With `add_special`, adds what the tokenizer puts around a text, but never a second BOS.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let Some(encoder) = &self.encoder else { return Ok(text.bytes().map(u32::from).collect()) };
-        let encoding = contained(|| encoder.encode_fast(text, add_special)).map_err(|problem| {
-            Error::invalid(format!("the text cannot be tokenized: {problem}"))
-        })?;
+        if self.encoder.is_none() {
+            return Ok(text.bytes().map(u32::from).collect());
+        }
+        let encoding = self.with_encoder(|encoder| encoder.encode_fast(text, add_special))?;
         // The mask marks what was added, and not a special token that the text spells out.
         Ok(match (encoding.get_ids(), encoding.get_special_tokens_mask()) {
             ([added, own, ..], [1, 0, ..]) if added == own => encoding.get_ids()[1..].to_vec(),

@@ -16,6 +16,8 @@ pub enum Spelling {
     ByteLevel,
     /// SentencePiece's: text with a mark for each space, and perhaps tokens such as `<0x0A>`.
     Marked { byte_tokens: bool, opening: Opening },
+    /// WordPiece's: a token begins a word, unless it begins with `##`.
+    Words,
 }
 
 /// What the first token of a text loses, to undo the space that encoding put before it.
@@ -31,7 +33,7 @@ impl Spelling {
         let steps = steps(tokenizer.get_decoder());
         Self::recognise(&steps).ok_or_else(|| {
             let found = Value::from(steps);
-            format!("decoder is {found}; only byte-level and SentencePiece ones are supported")
+            format!("decoder is {found}; only byte-level, SentencePiece and WordPiece ones are supported")
         })
     }
 
@@ -40,6 +42,7 @@ impl Spelling {
         let (first, rest) = steps.split_first()?;
         let mut opening = match first["type"].as_str()? {
             "ByteLevel" if rest.is_empty() => return Some(Self::ByteLevel),
+            "WordPiece" if rest.is_empty() && first["prefix"] == "##" => return Some(Self::Words),
             "Replace" if first["pattern"]["String"] == mark && first["content"] == " " => {
                 Opening::Nothing
             }
@@ -70,6 +73,9 @@ impl Spelling {
                 let bytes: Option<_> = token.chars().map(byte_of_printable).collect();
                 bytes.unwrap_or_else(|| token.into())
             }
+            Self::Words => {
+                token.strip_prefix("##").map_or_else(|| format!(" {token}"), String::from).into()
+            }
             Self::Marked { byte_tokens, .. } => match byte_of_token(token) {
                 Some(byte) if byte_tokens => vec![byte],
                 _ => token.replace(SPACE_MARK, " ").into(),
@@ -80,7 +86,7 @@ impl Spelling {
     /// The bytes of a token that opens a text, if they differ.
     pub fn opening_bytes(self, token: &str) -> Option<Vec<u8>> {
         match self {
-            Self::Marked { opening: Opening::OneSpace, .. } => {
+            Self::Words | Self::Marked { opening: Opening::OneSpace, .. } => {
                 self.bytes(token).strip_prefix(b" ").map(Vec::from)
             }
             Self::Marked { opening: Opening::AllMarks, .. } if token.contains(SPACE_MARK) => {

@@ -89,7 +89,7 @@ pub fn recur(program: &Program, op: &Recur, qkv: &Matrix) -> Matrix {
         let (gates, scalars) = qkv[position][width..].split_at(heads * value_size);
         let mut outputs = Vec::new();
         for (head, state) in states.iter_mut().enumerate() {
-            let start = head / (heads / op.key_heads) * key_size;
+            let start = op.key_head(head, heads) * key_size;
             let [query, key] = [0, keys_width].map(|part| unit(&mixed[part + start..][..key_size]));
             let decay = (-rates[head] * (scalars[heads + head] + biases[head]).exp().ln_1p()).exp();
             for (column, value) in

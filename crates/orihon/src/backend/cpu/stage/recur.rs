@@ -134,7 +134,7 @@ impl Layer<'_> {
         (qkv, output): (&Rows, &SharedRows),
     ) {
         let Self { op, heads, key_size, value_size, .. } = *self;
-        let (numbers, key_head) = (self.head_numbers(), head / (heads / op.key_heads));
+        let (numbers, key_head) = (self.head_numbers(), op.key_head(head, heads));
         // SAFETY: each task has its own head.
         let state = unsafe { self.state(entry, head * numbers..(head + 1) * numbers) };
         let state = state.as_chunks_mut::<LANES>().0;

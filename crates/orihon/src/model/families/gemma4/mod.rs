@@ -17,7 +17,7 @@ use crate::ops::Buffer::{Attended, Branch, Hidden, PerLayer, Scores};
 use crate::ops::{CacheLayer, Embed, Epilogue, Lookup, Norm, Normalise, Op};
 use config::Extras;
 
-pub const FAMILY: Family = Family { name: "gemma4_text", class: "Gemma4ForCausalLM", read };
+pub const FAMILY: Family = Family { name: "gemma4_text", classes: &["Gemma4ForCausalLM"], read };
 
 fn read(config: &Json) -> Result<Blueprint> {
     let (decoder, extras) = config::read(config)?;

@@ -1,0 +1,172 @@
+//! `/v1/embeddings`, and vLLM's `/v1/rerank`.
+
+use std::future::poll_fn;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use orihon::{Results, Texts};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::server::addressed::Addressed;
+use crate::server::fields::{Field, Fields};
+use crate::server::generation::blame;
+use crate::server::{Failure, Result, aside};
+
+/// As many as OpenAI takes.
+const MAX_TEXTS: usize = 2048;
+
+#[derive(Serialize)]
+struct Embeddings {
+    object: &'static str,
+    model: String,
+    data: Vec<Embedding>,
+    usage: Usage,
+}
+
+#[derive(Serialize)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+#[derive(Serialize)]
+struct Usage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+pub async fn embeddings(body: Addressed) -> Result<Response> {
+    let model = body.served.name.clone();
+    let (results, in_base64, _places) = aside(move || {
+        let mut fields = body.fields()?;
+        let input = fields.require("input")?;
+        let items = if input.is_list_of_sequences() { listed(&input)? } else { vec![input] };
+        let add = |texts: Texts, item: &Field| match item.is_string() {
+            true => item.parse::<String>().map(|text| texts.and_text(text)),
+            false => item.parse::<Vec<u32>>().map(|tokens| texts.and_tokens(tokens)),
+        };
+        let texts = items.iter().try_fold(Texts::default(), add)?;
+        let texts = fields.optional("dimensions")?.into_iter().fold(texts, Texts::dimensions);
+        let in_base64 = match fields.optional::<String>("encoding_format")?.as_deref() {
+            None | Some("float") => false,
+            Some("base64") => true,
+            Some(_) => return Err(Failure::invalid("encoding_format", "must be float or base64")),
+        };
+        fields.refuse(&[
+            ("add_special_tokens", &["true"]),
+            ("normalize", &[]),
+            ("embed_dtype", &["\"float32\""]),
+            ("endianness", &["\"little\"", "\"native\""]),
+        ])?;
+        let (texts, places) =
+            (with_settings(texts, fields)?, body.served.admit(items.len() as u32)?);
+        let results =
+            body.served.model.embed(&texts).map_err(|error| blame(error, "input", None))?;
+        Ok((results, in_base64, places))
+    })
+    .await?;
+    let (vectors, usage) = gather(results).await?;
+    aside(move || {
+        let entry = |(index, values): (usize, Vec<f32>)| {
+            let bytes = || Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+            let embedding = if in_base64 {
+                Vector::Base64(BASE64_STANDARD.encode(bytes()))
+            } else {
+                Vector::Floats(values)
+            };
+            Embedding { object: "embedding", index, embedding }
+        };
+        let data = vectors.into_iter().enumerate().map(entry).collect();
+        Ok(Json(Embeddings { object: "list", model, data, usage }).into_response())
+    })
+    .await
+}
+
+pub async fn rerank(body: Addressed) -> Result<Response> {
+    let model = body.served.name.clone();
+    let (results, documents, top, _places) = aside(move || {
+        let mut fields = body.fields()?;
+        let query: String = fields.require("query")?.parse()?;
+        let text = |item: &Field| {
+            if item.is_string() { item.parse() } else { item.object()?.require("text")?.parse() }
+        };
+        let documents: Vec<String> =
+            listed(&fields.require("documents")?)?.iter().map(text).collect::<Result<_>>()?;
+        let top = fields.optional("top_n")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
+        let returned = fields.optional("return_documents")?.unwrap_or(true);
+        fields.refuse(&[("use_activation", &["true"]), ("activation", &["true"])])?;
+        let texts = with_settings(Texts::new(&documents), fields)?;
+        let places = body.served.admit(documents.len() as u32)?;
+        let results = body
+            .served
+            .model
+            .rerank(&query, &texts)
+            .map_err(|error| blame(error, "documents", None))?;
+        Ok((results, returned.then_some(documents), top, places))
+    })
+    .await?;
+    let (scores, usage) = gather(results).await?;
+    aside(move || {
+        let mut order = Vec::from_iter(0..scores.len());
+        order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let entry = |index: usize| {
+            let document = documents.as_ref().map(|all| json!({"text": all[index]}));
+            json!({"index": index, "document": document, "relevance_score": scores[index]})
+        };
+        let (id, results) = (
+            format!("rerank-{:032x}", fastrand::u128(..)),
+            Vec::from_iter(order.into_iter().take(top).map(entry)),
+        );
+        Ok(Json(json!({"id": id, "model": model, "results": results, "usage": usage}))
+            .into_response())
+    })
+    .await
+}
+
+fn listed<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>> {
+    let items = Vec::from_iter(field.items()?.take(MAX_TEXTS + 1));
+    match items.len() {
+        1..=MAX_TEXTS => Ok(items),
+        _ => Err(field.invalid(format!("must list from 1 to {MAX_TEXTS} texts"))),
+    }
+}
+
+/// Takes the fields that both routes have, which are the last.
+fn with_settings(texts: Texts, mut fields: Fields) -> Result<Texts> {
+    const TRUNCATE: &str = "truncate_prompt_tokens";
+    let texts = match fields.optional::<isize>(TRUNCATE)? {
+        None => texts,
+        Some(-1) => texts.truncate(usize::MAX),
+        Some(tokens @ 1..) => texts.truncate(tokens.unsigned_abs()),
+        Some(_) => {
+            return Err(Failure::invalid(
+                TRUNCATE,
+                "must be positive, or -1 for the model's limit",
+            ));
+        }
+    };
+    let texts = fields.optional::<String>("cache_salt")?.into_iter().fold(texts, Texts::cache_salt);
+    fields.refuse(&[("truncation_side", &["\"right\""])])?;
+    fields.skip(&["user"]);
+    fields.finish();
+    Ok(texts)
+}
+
+async fn gather<T>(mut results: Results<T>) -> Result<(Vec<T>, Usage)> {
+    let mut all = Vec::new();
+    while let Some(result) = poll_fn(|context| results.poll_next(context)).await {
+        all.push(result?);
+    }
+    Ok((all, Usage { prompt_tokens: results.tokens(), total_tokens: results.tokens() }))
+}
