@@ -1,4 +1,4 @@
-"""Serves a small real model with the binary that the ORIHON variable names."""
+"""Serves two small real models with the binary that the ORIHON variable names."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import openai
 import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "embedder=sentence-transformers/all-MiniLM-L6-v2"
 START_SECONDS = 600  # The first run downloads the model.
 
 
@@ -24,7 +25,7 @@ def client(tmp_path_factory: pytest.TempPathFactory) -> Iterator[openai.OpenAI]:
     log = tmp_path_factory.mktemp("server") / "log"
     with log.open("wb") as stderr:
         server = subprocess.Popen(
-            [binary, "serve", MODEL, "--device", "cpu", "--port", "0"],
+            [binary, "serve", MODEL, EMBEDDER, "--device", "cpu", "--port", "0"],
             stderr=stderr,
             env={**os.environ, "ORIHON_LOG": "orihon=info"},
         )

@@ -31,7 +31,7 @@ def validated(reply):
 
 
 def test_the_model_is_listed_under_its_hub_id(client, model):
-    (listed,) = client.models.list()
+    listed, _ = client.models.list()
     assert validated(client.models.retrieve(model)).id == listed.id == model
     assert listed.max_model_len == 8192
 
@@ -114,3 +114,15 @@ def test_refusals_become_the_clients_exceptions(chat, options, kind, param, code
     with pytest.raises(kind) as refusal:
         chat(**options)
     assert (refusal.value.param, refusal.value.code) == (param, code)
+
+
+def test_embeddings_come_as_base64_or_floats(client):
+    texts = ["A dog runs along the beach.", "A puppy plays by the sea.", "Taxes are due in April."]
+    create = partial(client.embeddings.create, model="embedder", input=texts)
+    dog, puppy, taxes = (item.embedding for item in validated(create()).data)
+    assert len(dog) == 384
+    assert create(encoding_format="float").data[0].embedding == pytest.approx(dog, abs=1e-7)
+    near, far = (sum(a * b for a, b in zip(dog, other, strict=True)) for other in (puppy, taxes))
+    assert near > 0.4 > far
+    with pytest.raises(openai.BadRequestError, match="truncation"):
+        create(input="word " * 300)

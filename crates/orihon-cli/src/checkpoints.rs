@@ -25,7 +25,7 @@ impl Info {
             format!("; {} on the CPU, which widens fp8 to bf16", Bytes(bytes))
         });
         let formats = formats.iter().map(|(name, bytes)| format!("{name} {}", Bytes(*bytes)));
-        let (one, all) = (Bytes(token_bytes), Bytes(token_bytes.saturating_mul(context)));
+        let (one, all) = (Bytes(token_bytes), Bytes(description.context_bytes));
         let rows = [
             ("Path", path.map_or("none".into(), |path| path.display().to_string())),
             ("Family", format!("{family}, {layers} layers")),

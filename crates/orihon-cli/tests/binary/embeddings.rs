@@ -83,7 +83,10 @@ fn rerank_sorts_the_documents_by_their_scores() {
     let reply = server()
         .post("/v1/rerank", &json!({"model": "r", "query": "how", "documents": listed, "top_n": 2}))
         .json();
-    let entry = |&(score, index): &(f32, usize)| json!({"index": index, "document": {"text": documents[index]}, "relevance_score": score});
+    let entry = |&(score, index): &(f32, usize)| {
+        let document = json!({"text": documents[index]});
+        json!({"index": index, "document": document, "relevance_score": score})
+    };
     assert_eq!(reply["results"], Value::from_iter(expected[..2].iter().map(entry)));
 }
 

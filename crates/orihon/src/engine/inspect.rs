@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::{KvType, ModelBuilder, Quantization, Task};
 use crate::checkpoint::Fetch;
 use crate::model::{self, Architecture};
-use crate::ops::{Element, Keeping};
+use crate::ops::{Element, Form};
 use crate::{Result, text};
 
 /// What a checkpoint is, and the memory that it needs.
@@ -35,6 +35,8 @@ pub struct Description {
     pub kv_type: KvType,
     /// The cache for one token, in all layers that keep keys.
     pub token_bytes: usize,
+    /// The cache for a sequence that fills the context, with its windows and its recurrent state.
+    pub context_bytes: usize,
     /// Where its chat template is, if it has one.
     pub chat_template: Option<String>,
     /// What it sets where a request says nothing.
@@ -66,10 +68,19 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     formats.sort_by_key(|(name, bytes)| (Reverse(*bytes), name.clone()));
 
     let kv_type = builder.kv_type.unwrap_or(KvType::F16);
-    let groups = program.groups.iter().filter(|group| group.keeping() != Keeping::State);
-    let head = |size: usize| size.next_multiple_of(kv_type.0.block_values());
-    let values =
-        groups.map(|g| g.layers * g.kv_heads * (head(g.head_size) + head(g.value_size()))).sum();
+    let head = |size: usize| kv_type.0.bytes(size.next_multiple_of(kv_type.0.block_values()));
+    let (mut token_bytes, mut context_bytes) = (0, 0);
+    for group in &program.groups {
+        let (heads, sizes) = (group.layers * group.kv_heads, [group.head_size, group.value_size()]);
+        if let Form::State { history, .. } = group.form {
+            context_bytes +=
+                Element::F32.bytes(heads * sizes[0] * sizes[1] + group.layers * history);
+            continue;
+        }
+        let bytes = heads * (head(sizes[0]) + head(sizes[1]));
+        token_bytes += bytes;
+        context_bytes += bytes * group.window.unwrap_or(context);
+    }
     Ok(Description {
         path: checkpoint.path().map(PathBuf::from),
         family,
@@ -82,7 +93,8 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
         vocabulary: program.embedding().map_or(0, |table| table.rows).min(tokenizer.len()),
         context,
         kv_type,
-        token_bytes: kv_type.0.bytes(values),
+        token_bytes,
+        context_bytes,
         chat_template: template.and(checkpoint.chat_template()?).map(|source| source.origin),
         defaults: checkpoint.generation().in_words(),
     })

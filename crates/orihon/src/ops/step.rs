@@ -64,7 +64,8 @@ pub enum Outcome {
     Picks(Vec<Picked>),
     Hidden(Vec<Vec<f32>>),
     Pooled(Vec<f32>),
-    /// A logit or a pooled value was NaN or infinite. A later [`Input::Sampled`] still gets some valid token.
+    /// A logit or a pooled value was NaN or infinite.
+    /// A later [`Input::Sampled`] still gets some valid token.
     NotFinite,
 }
 

@@ -227,7 +227,7 @@ impl Scheduler {
         memory_is_short
     }
 
-    /// Starts the oldest waiting sequence, if the step has `room` and all that it knows so far fits.
+    /// Starts the oldest waiting sequence, if the step has `room` and its blocks can be had.
     fn admit_next(&mut self, room: usize, grow: Grow) -> bool {
         let next = self.sequences.get_mut(self.running);
         let admitted = self.running < self.limits.step_entries

@@ -123,10 +123,8 @@ fn is_settled(folder: &Folder, snapshot: &Snapshot) -> bool {
         sentences::SETTINGS.iter().all(|name| snapshot.knows(name))
             && sentences::read(folder).is_ok()
     };
-    [GENERATION_CONFIG, TOKENIZER_CONFIG, sentences::MODULES]
-        .iter()
-        .all(|name| snapshot.knows(name))
-        && (snapshot.lacks(sentences::MODULES) || has_modules())
+    [GENERATION_CONFIG, TOKENIZER_CONFIG].iter().all(|name| snapshot.knows(name))
+        && (!folder.path().join(sentences::MODULES).exists() || has_modules())
         && (snapshot.knows(TEMPLATE) || matches!(text_files::chat_template(folder), Ok(Some(_))))
 }
 

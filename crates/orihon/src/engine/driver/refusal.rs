@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// A model gives up on a job after this many times the patience without any progress.
 const GIVING_UP: u32 = 12;
 
-/// The most bytes of cache that a model can have beside the pinned ones. The driver keeps it current.
+/// The bytes of cache that a model can have beside the pinned ones. The driver keeps it current.
 #[derive(Debug, Clone, Default)]
 pub struct Allowance(Arc<AtomicUsize>);
 

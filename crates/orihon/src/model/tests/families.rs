@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{load, program};
-use crate::checkpoint::scratch::{Scratch, assert_refused, open};
-use crate::model::build;
+use crate::checkpoint::scratch::{Draft, Scratch, assert_refused, open};
+use crate::model::{Architecture, build};
 use crate::ops::{Op, Pooling};
 use crate::testing::fixture;
 
@@ -69,7 +69,8 @@ fn older_spellings_of_rope_give_the_same_embeddings() {
     scratch.edit("config.json", |config| {
         let old = config["rope_parameters"].take();
         (config["rope_theta"], config["partial_rotary_factor"]) = (json!(50_000), json!(0.75));
-        config["rope_scaling"] = json!({"type": "su", "short_factor": old["short_factor"], "long_factor": old["long_factor"]});
+        let [short, long] = [&old["short_factor"], &old["long_factor"]];
+        config["rope_scaling"] = json!({"type": "su", "short_factor": short, "long_factor": long});
     });
     assert_eq!((program(&scratch).ropes, load(&scratch).unwrap().short_prompt), (newer, Some(128)));
 }
@@ -128,4 +129,55 @@ fn a_reranker_whose_pooler_the_converter_dropped_is_refused() {
         build(&open(fixture("bert_reranker.gguf")).unwrap()),
         &["cls.weight is missing"],
     );
+}
+
+/// Whatever a size says, the model is refused with a message, or is whole.
+#[test]
+fn no_size_in_a_config_or_in_metadata_makes_a_family_panic() {
+    let names = [
+        "bert",
+        "bloom",
+        "deepseek_v3",
+        "gemma3_text",
+        "gemma4",
+        "gemma4_moe",
+        "gpt2",
+        "gpt_oss",
+        "mixtral",
+        "phi3",
+        "qwen3_5_text",
+        "qwen3_5_moe",
+        "xlm_roberta_reranker",
+    ];
+    let sizes = [json!(0), json!(1), json!(3), json!(1 << 20), json!(null)];
+    let check = |outcome: crate::Result<Architecture>, what: &str| match outcome {
+        Ok(model) => assert!(model.program.matrices().all(|m| m.to_f32().is_ok()), "{what}"),
+        Err(error) => assert!(
+            [".json", ".safetensors", ".gguf"].iter().any(|file| error.to_string().contains(file)),
+            "{what}: {error}"
+        ),
+    };
+    for name in names {
+        let scratch = Scratch::of(name);
+        let config: serde_json::Map<String, Value> =
+            serde_json::from_slice(&scratch.read("config.json")).unwrap();
+        for (key, original) in config.iter().filter(|(_, value)| value.is_u64()) {
+            for size in sizes.iter().chain([original]) {
+                check(
+                    load(scratch.configure(json!({key: size}))),
+                    &format!("{name}: {key} {size}"),
+                );
+            }
+        }
+        for key in Draft::of(name)
+            .keys
+            .into_keys()
+            .filter(|key| !["general.", "tokenizer."].iter().any(|own| key.starts_with(own)))
+        {
+            for size in &sizes {
+                let outcome = super::gguf::load(&Draft::of(name).set(json!({&key: size})));
+                check(outcome, &format!("{name}: {key} {size}"));
+            }
+        }
+    }
 }

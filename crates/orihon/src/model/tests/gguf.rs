@@ -8,7 +8,7 @@ use crate::ops::quant::Quant;
 use crate::ops::{Element, Program};
 use crate::testing::fixture;
 
-fn load(draft: &Draft) -> Result<Architecture> {
+pub fn load(draft: &Draft) -> Result<Architecture> {
     build(&draft.save().open()?)
 }
 
@@ -125,7 +125,7 @@ fn bad_metadata_is_refused_by_its_own_key() {
         ("general.architecture", json!("mllama"), "is mllama"),
         ("general.architecture", json!("clip"), "is clip: this is an mmproj file"),
         ("general.type", json!("adapter"), "is adapter"),
-        ("llama.expert_count", json!(1 << 20), "must be"),
+        ("llama.expert_count", json!(-8), "must be"),
         ("llama.pooling_type", json!(1), "is not supported for a decoder"),
         ("llama.pooling_type", json!(4), "is 4"),
         ("prism.hadamard.version", json!(1), "says that the weights are rotated"),

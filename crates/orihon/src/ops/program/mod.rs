@@ -83,8 +83,8 @@ pub struct Embed {
 pub enum Lookup {
     Token,
     Position,
-    /// Row 1 from [`Manner::second_text`](super::Manner::second_text) on if there is such a row, and
-    /// otherwise row 0.
+    /// Row 1 from [`Manner::second_text`](super::Manner::second_text) on if there is such a row,
+    /// and otherwise row 0.
     Text,
 }
 

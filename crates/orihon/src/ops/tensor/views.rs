@@ -154,7 +154,8 @@ mod tests {
             element in prop_oneof![Just(Element::F32), Just(Element::Bf16)],
         ) {
             let source = Source::Random { seed: 1, deviation: 1.0 };
-            let whole = Arc::new(Tensor { name: String::new(), element, rows: 11, columns: 7, source });
+            let name = String::new();
+            let whole = Arc::new(Tensor { name, element, rows: 11, columns: 7, source });
             let (values, view) = (whole.to_f32()?, whole.select(order.clone()).transposed());
             let mut got = Vec::new();
             for start in (0..7).step_by(piece) {

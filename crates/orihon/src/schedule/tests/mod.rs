@@ -303,7 +303,8 @@ proptest! {
         groups in groups::any_groups(),
         guessing in proptest::option::weighted(0.7, (any::<bool>(), 2..24usize)),
     ) {
-        let limits = Limits { step_rows, step_entries, steps_in_flight, blocks: both(blocks), ..ROOMY };
+        let blocks = both(blocks);
+        let limits = Limits { step_rows, step_entries, steps_in_flight, blocks, ..ROOMY };
         let guessing = guessing.map(|(has_draft, rows)| Guessing { has_draft, rows });
         let guessing = guessing.filter(|_| !groups.contains(&Keeping::State));
         let mut rig = Rig::of(&groups, limits, guessing);

@@ -19,11 +19,12 @@ pub fn word_pieces(list: &TokenList) -> Result<Tokenizer> {
     let vocab = Value::from_iter(list.tokens.iter().map(piece).zip(0..));
     let unknown = list.tokens[required(list, "unknown", list.unknown)? as usize].0;
     let lowercase = list.setting("normalizer.lowercase")?.unwrap_or(true);
+    let strips_accents: Option<bool> = list.setting("normalizer.strip_accents")?;
     let definition = json!({
         "model": {"type": "WordPiece", "vocab": vocab, "unk_token": unknown,
             "continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
         "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
-            "lowercase": lowercase, "strip_accents": list.setting::<bool>("normalizer.strip_accents")?},
+            "lowercase": lowercase, "strip_accents": strips_accents},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": false},
         "post_processor": around(list, "BertProcessing")?,
@@ -48,8 +49,9 @@ pub fn unigram(list: &TokenList, scores: &[f64], character_map: &[u8]) -> Result
     let spaces = json!({"type": "Metaspace", "replacement": SPACE_MARK,
         "prepend_scheme": if prefixed { "always" } else { "never" }});
     splitters.push(spaces.clone());
+    let unknown = required(list, "unknown", list.unknown)?;
     let definition = json!({
-        "model": {"type": "Unigram", "vocab": vocab, "unk_id": required(list, "unknown", list.unknown)?},
+        "model": {"type": "Unigram", "vocab": vocab, "unk_id": unknown},
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters},
         "decoder": spaces,

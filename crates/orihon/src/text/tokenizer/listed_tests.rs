@@ -104,6 +104,9 @@ fn each_rule_splits_in_its_own_way() {
         ("smollm", "aB|'|S|Ġ|1|2|3|4|5|./|Ċ"),
         ("llama-bpe", "aB|'S|Ġ|123|45|./Ċ"),
         ("qwen2", "aB|'S|Ġ|1|2|3|4|5|./Ċ"),
+        ("gpt-4o", "a|B'S|Ġ|123|45|./Ċ"),
+        ("deepseek-v3", "aB|'S|Ġ|123|45|./Ċ"),
+        ("bloom", "aB'S|Ġ12345|.|/|Ċ"),
         ("tekken", "a|B|'S|Ġ|1|2|3|4|5|./Ċ"),
     ] {
         let encoder = load(&with("pre", json!(name))).unwrap().encoder.unwrap();
@@ -158,7 +161,7 @@ fn a_list_that_cannot_be_followed_exactly_is_refused() {
     let push = |key, item| Draft::of("qwen3").edit_list(key, |list| list.push(item));
     for (draft, words) in [
         (with("pre", json!(null)), "pre is missing; pass the model's tokenizer.json"),
-        (with("pre", json!("default")), "pre is default; only gpt-2, smollm"),
+        (with("pre", json!("default")), "pre is default; only bloom, deepseek-v3"),
         (with("model", json!("rwkv")), "model is rwkv"),
         (with("model", json!("llama")), "scores is missing"),
         (with("tokens", json!("a")), "tokens must be a list of strings"),

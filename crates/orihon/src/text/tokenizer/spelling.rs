@@ -33,7 +33,7 @@ impl Spelling {
         let steps = steps(tokenizer.get_decoder());
         Self::recognise(&steps).ok_or_else(|| {
             let found = Value::from(steps);
-            format!("decoder is {found}; only byte-level, SentencePiece and WordPiece ones are supported")
+            format!("decoder is {found}; only byte-level, SentencePiece and WordPiece will do")
         })
     }
 

@@ -136,7 +136,7 @@ fn a_file_that_cannot_be_followed_exactly_is_refused() {
         ("/model/vocab/!", json!(4), "the id 4 to two tokens"),
         ("/added_tokens/0", added(900, "<gap>", true), "added_tokens gives <gap> the id 900"),
         ("/decoder", json!(null), "decoder is []"),
-        ("/decoder", json!({"type": "WordPiece", "prefix": "##", "cleanup": true}), "WordPiece"),
+        ("/decoder", json!({"type": "WordPiece", "prefix": "@@", "cleanup": true}), "WordPiece"),
         ("/decoder", strip_each, "Strip"),
     ];
     for (pointer, value, words) in cases {

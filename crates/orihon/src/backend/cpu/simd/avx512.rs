@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI. A vector is one register.
+//! AVX-512. A vector is one register. Only dot products of bytes need VNNI, which Skylake lacks.
 
 use std::arch::x86_64::*;
 
@@ -6,10 +6,10 @@ use bytemuck::cast;
 use half::{bf16, f16};
 
 use super::avx2::reduce;
-use super::{LANES, Simd};
+use super::{Avx2, LANES, Simd, WithDots};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool = false>(Avx2);
 
 type Floats = __m512;
 type Ints = __m512i;
@@ -18,9 +18,8 @@ impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+            && is_x86_feature_detected!("avx512vl");
+        Avx2::detect().filter(|_| present).map(Self)
     }
 }
 
@@ -32,7 +31,7 @@ macro_rules! whole {
     };
 }
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const NAME: &'static str = "AVX-512";
     const ACCUMULATORS: usize = 24;
     /// These are mostly servers, whose memory is further away.
@@ -43,12 +42,25 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: `detect` found these features.
-        unsafe { enabled(work) }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` found these features, and `for_dots` found VNNI.
+        unsafe { if const { VNNI } { with_vnni(work) } else { enabled(work) } }
+    }
+
+    /// A third copy of every format's kernel would take minutes to compile, so AVX2's stands in.
+    #[inline(always)]
+    fn for_dots(self, work: impl WithDots) {
+        match is_x86_feature_detected!("avx512vnni") {
+            true => work.run(Avx512::<true>(self.0)),
+            false => work.run(self.0),
+        }
     }
 
     #[inline(always)]
@@ -217,6 +229,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot(self, dots: Ints, codes: Ints, four: [i8; 4], _: bool) -> Ints {
+        const { assert!(VNNI, "dot products go through `for_dots`") };
         whole!(_mm512_dpbusd_epi32(dots, codes, _mm512_set1_epi32(cast(four))))
     }
 

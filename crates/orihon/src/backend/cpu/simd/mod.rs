@@ -51,6 +51,11 @@ macro_rules! each_set {
 }
 pub(super) use each_set;
 
+/// Work that takes dot products of bytes.
+pub trait WithDots {
+    fn run<S: Simd>(self, simd: S);
+}
+
 /// Proof that the processor has an instruction set, and its operations.
 pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
@@ -68,6 +73,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Runs `work`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enable<R>(self, work: impl FnOnce() -> R) -> R;
+
+    /// Runs `work` on the best set that has [`dot`](Self::dot). All share one layout of codes.
+    #[inline(always)]
+    fn for_dots(self, work: impl WithDots) {
+        work.run(self);
+    }
 
     /// A hint that `address`, which need not be valid, is about to be read.
     fn prefetch(self, address: *const u8);

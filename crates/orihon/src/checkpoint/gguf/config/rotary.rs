@@ -35,7 +35,7 @@ impl Translation<'_> {
         self.scaling()
     }
 
-    /// Their size is always stated, since a family's default in transformers need not be llama.cpp's.
+    /// Their size is always stated, since transformers' default need not be llama.cpp's.
     pub(super) fn heads(&mut self) -> Result<usize> {
         const KEY: &str = "attention.key_length";
         self.fields["num_key_value_heads"] = serde_json::Value::Null;

@@ -3,7 +3,7 @@
 //! Each group of a panel is unpacked once, and then meets all rows of the job.
 
 use super::super::prepared::{Job, STRIP, Sums};
-use super::super::simd::{LANES, Simd};
+use super::super::simd::{LANES, Simd, WithDots};
 use super::activations::{Chunk, MAX_PAIR};
 use super::layout::{Layout, STEPS, VECTOR_BYTES};
 use crate::ops::quant::{Field, Levels, Quant};
@@ -14,6 +14,16 @@ const TILE_ROWS: usize = 4;
 type RowSums = [[f32; LANES]; STRIP];
 
 pub fn multiply<S: Simd, const Q: usize>(simd: S, job: &Job, sums: &mut Sums) {
+    struct Work<'a, const Q: usize>(&'a Job<'a>, &'a mut Sums);
+    impl<const Q: usize> WithDots for Work<'_, Q> {
+        fn run<S: Simd>(self, simd: S) {
+            multiply_on::<S, Q>(simd, self.0, self.1);
+        }
+    }
+    simd.for_dots(Work::<Q>(job, sums));
+}
+
+fn multiply_on<S: Simd, const Q: usize>(simd: S, job: &Job, sums: &mut Sums) {
     let (inputs, sums) = (job.chunks(), &mut sums[..job.rows.len()]);
     for (index, panel) in job.panels.iter().enumerate() {
         match sums {
