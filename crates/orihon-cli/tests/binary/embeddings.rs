@@ -84,7 +84,8 @@ fn rerank_sorts_the_documents_by_their_scores() {
         .post("/v1/rerank", &json!({"model": "r", "query": "how", "documents": listed, "top_n": 2}))
         .json();
     let entry = |&(score, index): &(f32, usize)| {
-        let document = json!({"text": documents[index]});
+        let (document, score) =
+            (json!({"text": documents[index]}), score.to_string().parse::<f64>().unwrap());
         json!({"index": index, "document": document, "relevance_score": score})
     };
     assert_eq!(reply["results"], Value::from_iter(expected[..2].iter().map(entry)));

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use orihon::{Results, Texts};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::server::addressed::Addressed;
 use crate::server::fields::{Field, Fields};
@@ -38,6 +38,21 @@ struct Embedding {
 enum Vector {
     Floats(Vec<f32>),
     Base64(String),
+}
+
+#[derive(Serialize)]
+struct Ranking {
+    id: String,
+    model: String,
+    results: Vec<Ranked>,
+    usage: Usage,
+}
+
+#[derive(Serialize)]
+struct Ranked {
+    index: usize,
+    document: Option<Value>,
+    relevance_score: f32,
 }
 
 #[derive(Serialize)]
@@ -122,14 +137,13 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
         order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
         let entry = |index: usize| {
             let document = documents.as_ref().map(|all| json!({"text": all[index]}));
-            json!({"index": index, "document": document, "relevance_score": scores[index]})
+            Ranked { index, document, relevance_score: scores[index] }
         };
         let (id, results) = (
             format!("rerank-{:032x}", fastrand::u128(..)),
             Vec::from_iter(order.into_iter().take(top).map(entry)),
         );
-        Ok(Json(json!({"id": id, "model": model, "results": results, "usage": usage}))
-            .into_response())
+        Ok(Json(Ranking { id, model, results, usage }).into_response())
     })
     .await
 }

@@ -106,7 +106,8 @@ impl Metadata {
     pub fn numbers(&self, key: &str) -> Result<Option<Vec<f64>>> {
         let numbers = match self.lists.get(key) {
             Some(List::Numbers(scalar, bytes)) => {
-                bytes.chunks(scalar.width).map(|item| (scalar.read)(item).as_f64()).collect()
+                let number = |item: Value| item.as_f64().or(item.as_bool().map(f64::from));
+                bytes.chunks(scalar.width).map(scalar.read).map(number).collect()
             }
             _ if self.fields.has(key) => None,
             _ => return Ok(None),
