@@ -18,7 +18,7 @@ from launch import serve
 from sentence_transformers import SentenceTransformer
 
 THREADS = 2
-ROUNDS = 7
+ROUNDS = 5
 COUNT = 1000
 
 Vectors = list[list[float]]
@@ -57,10 +57,10 @@ def main(orihon: str, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> 
         pairs = zip(ours(), theirs(), strict=True)
         cosine = min(math.fsum(x * y for x, y in zip(a, b, strict=True)) for a, b in pairs)
         rounds = [(timed(ours)[0], timed(theirs)[0]) for _ in range(ROUNDS)]
-    lengths = [len(ids) for ids in peer.tokenizer(texts)["input_ids"]]
+    lengths = [len(ids) for ids in peer.tokenizer(texts, truncation=True)["input_ids"]]
     ratios = [other / own for own, other in rounds]
     own, other = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"{len(texts)} sentences of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all")
+    print(f"{len(texts)} sentences of {min(lengths)} to {max(lengths)} tokens")
     print(f"Orihon {own:.2f} s, sentence-transformers {other:.2f} s; lowest cosine {cosine:.6f}")
     print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 

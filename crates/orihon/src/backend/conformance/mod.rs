@@ -143,9 +143,13 @@ mod tests {
 
     #[test]
     fn the_suite_notices_small_mistakes() {
-        let failed = failures(&Sloppy(cpu::backends(2).remove(0)));
-        for name in ["window 19", "window 300", "draws"] {
-            assert!(failed.iter().any(|check| check.name.contains(name)), "{name}: {failed:?}");
-        }
+        let (sloppy, mut failed) = (Sloppy(cpu::backends(2).remove(0)), Vec::new());
+        let affected = ["window 19", "window 300", "draws, 403"];
+        let run: Run = &mut |name, case| {
+            failed.extend(affected.iter().filter(|&part| name.contains(part) && case().is_err()));
+        };
+        layers::check(&sloppy, run);
+        picks::check(&sloppy, run);
+        assert_eq!(failed, affected.each_ref());
     }
 }
