@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn the_suite_notices_small_mistakes() {
-        let (sloppy, mut failed) = (Sloppy(cpu::backends(2).remove(0)), Vec::new());
+        let (sloppy, mut failed) = (Sloppy(cpu::backends(2).remove(0)), Vec::<&&str>::new());
         let affected = ["window 19", "window 300", "draws, 403"];
         let run: Run = &mut |name, case| {
             failed.extend(affected.iter().filter(|&part| name.contains(part) && case().is_err()));
