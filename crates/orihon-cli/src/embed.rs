@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use orihon::{Model, Texts};
+use orihon::{Device, Model, Texts};
 
 use crate::load::{LoadOptions, MODEL_HELP};
 use crate::terminal::print;
@@ -32,9 +32,13 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn execute(self) -> Result<()> {
+    pub fn execute(mut self) -> Result<()> {
         let has_input = !self.texts.is_empty() || !io::stdin().is_terminal();
         ensure!(has_input, "give some texts, or pipe them in, one on each line");
+        // No GPU pools.
+        if self.options.hardware.device == Device::Auto {
+            self.options.hardware.device = Device::Cpu;
+        }
         let model = self.options.load(&self.model)?;
         // So that a wrong model or option is reported before any line arrives.
         self.print_vectors(&model, &self.texts)?;
@@ -74,10 +78,16 @@ fn print_all(mut vectors: impl Iterator<Item = orihon::Result<Vec<f32>>>) -> Res
     vectors.try_for_each(|vector| print(serde_json::to_string(&vector?)? + "\n"))
 }
 
+/// A line that cannot be read waits until those before it have been answered.
+fn has_sound_line(buffer: &[u8]) -> bool {
+    let end = buffer.iter().position(|&byte| byte == b'\n');
+    end.is_some_and(|end| str::from_utf8(&buffer[..end]).is_ok())
+}
+
 /// Waits only for the first, so that a program can ask one at a time. `done` lines came before.
 fn read_lines(input: &mut BufReader<impl Read>, done: usize) -> Result<Vec<String>> {
     let mut lines = Vec::new();
-    while lines.is_empty() || (lines.len() < BATCH_LINES && input.buffer().contains(&b'\n')) {
+    while lines.is_empty() || (lines.len() < BATCH_LINES && has_sound_line(input.buffer())) {
         let (mut line, number) = (String::new(), done + lines.len() + 1);
         let read = input.take(MAX_LINE_BYTES).read_line(&mut line);
         if read.with_context(|| format!("cannot read line {number} of stdin"))? == 0 {

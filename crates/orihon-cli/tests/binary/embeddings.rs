@@ -43,6 +43,8 @@ fn embed_prints_the_lines_before_one_that_is_too_long_and_names_it() {
     let ended = finish(&mut on_cpu(&["embed", BERT]), lines.as_bytes());
     assert_eq!((ended.code, printed(&ended.stdout).len()), (Some(1), 2));
     assert!(ended.stderr.contains("line 3: the input has"), "{ended:?}");
+    let binary = finish(&mut on_cpu(&["embed", BERT]), b"a\nb\n\xff\nc\n");
+    assert_eq!((binary.code, printed(&binary.stdout).len()), (Some(1), 2));
     let cut = finish(&mut on_cpu(&["embed", BERT, "--truncate"]), lines.as_bytes());
     assert_eq!((cut.code, printed(&cut.stdout).len()), (Some(0), 4));
 }
@@ -109,6 +111,7 @@ fn bad_requests_name_their_cause() {
         ("embeddings", &embedding, json!({"normalize": false}), "normalize is not supported"),
         ("rerank", &ranking, json!({"model": "e"}), "is an embedding model"),
         ("rerank", &ranking, json!({"documents": []}), "from 1 to 2048"),
+        ("rerank", &ranking, json!({"query": "a ".repeat(900)}), "the query has 900 tokens"),
         ("rerank", &ranking, json!({"query": null}), "query is required"),
     ] {
         server.post(&format!("/v1/{path}"), &merged(usual.clone(), fields)).error(400, cause);

@@ -83,6 +83,13 @@ fn groups_of_layers_take_memory_from_each_other() {
 }
 
 #[test]
+fn the_floor_of_several_groups_stays_within_the_cap() {
+    let builder = on_cpu("gemma3_text").kv_type(KvType::F32);
+    let model = builder.cache_floor(7 << 20).cache_cap(7 << 20).load().unwrap();
+    assert!((1..=7 << 20).contains(&model.memory().unwrap().cache_bytes()));
+}
+
+#[test]
 fn longrope_keeps_the_keys_of_short_and_long_prompts_apart() {
     let (model, long) =
         (on_cpu("phi3").load().unwrap(), exactly(prompt(1, 129), 5).seed(0).logprobs(5));

@@ -123,11 +123,7 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
         fields.refuse(&[("use_activation", &["true"]), ("activation", &["true"])])?;
         let texts = with_settings(Texts::new(&documents), fields)?;
         let places = body.served.admit(documents.len() as u32)?;
-        let results = body
-            .served
-            .model
-            .rerank(&query, &texts)
-            .map_err(|error| blame(error, "documents", None))?;
+        let results = body.served.model.rerank(&query, &texts)?;
         Ok((results, returned.then_some(documents), top, places))
     })
     .await?;

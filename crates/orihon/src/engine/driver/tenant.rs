@@ -36,6 +36,8 @@ pub struct Tenant {
     pub terms: Terms,
     pub needs: Needs,
     pub allowance: Allowance,
+    /// The most that its cache may ever take.
+    cache_limit: usize,
     pub state: State,
     /// Absent while the `helper` wakes it or puts it to sleep.
     pub stage: Option<Box<dyn Stage>>,
@@ -74,6 +76,7 @@ impl Tenant {
         Self {
             id,
             allowance: Allowance::default(),
+            cache_limit: stage.limits().cache_bytes,
             state: State::Asleep,
             parting: stage.footprint(),
             scheduler: Scheduler::new(stage.limits(), &needs.keepings, terms.guessing),
@@ -123,7 +126,8 @@ impl Tenant {
     /// Whole slabs and at least one, so that a short request always finds room.
     pub fn floor_blocks(&self) -> Counts {
         let too_few = self.needs.blocks_within(self.terms.floor_bytes.saturating_sub(1));
-        self.needs.rounded(self.needs.evenly(too_few + 1)).min(self.scheduler.usage().most)
+        let blocks = (too_few + 1).min(self.needs.blocks_within(self.cache_limit));
+        self.needs.rounded(self.needs.evenly(blocks)).min(self.scheduler.usage().most)
     }
 
     /// The blocks that others cannot take.

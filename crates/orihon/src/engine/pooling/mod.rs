@@ -43,8 +43,10 @@ impl Model {
     /// Checks and tokenizes texts, and starts to compute a vector for each.
     ///
     /// ```no_run
-    /// let model = orihon::Model::load("sentence-transformers/all-MiniLM-L6-v2")?;
-    /// for vector in model.embed(&orihon::Texts::new(["A dog runs.", "It rains."]))? {
+    /// use orihon::{Device, Model, Texts};
+    ///
+    /// let model = Model::builder("intfloat/e5-small-v2").device(Device::Cpu).load()?;
+    /// for vector in model.embed(&Texts::new(["A dog runs.", "It rains."]))? {
     ///     println!("{:?}", vector?);
     /// }
     /// # Ok::<(), orihon::Error>(())
@@ -61,6 +63,11 @@ impl Model {
         require!(documents.dimensions.is_none(), "a score has no dimensions to keep");
         let query =
             self.tokenizer().opening(&self.prepared(query, true)?, self.info().context())?;
+        if documents.truncate.is_none() && query.tokens > self.info().context() {
+            let need =
+                format!("the query has {} tokens and truncation was not asked for", query.tokens);
+            return Err(self.too_long(query.tokens, need));
+        }
         self.pool(Some(&query), documents, |vector| vector[0])
     }
 

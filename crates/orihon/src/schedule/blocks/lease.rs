@@ -192,13 +192,14 @@ impl Cache {
     }
 
     /// Lengthens `lease` towards `tokens` positions, but asks for no memory. It takes a cached
-    /// block only if the cache can never grow. Returns the positions that it covers.
+    /// block only if the cache cannot grow. Returns the positions that it covers.
     pub fn stretch(&mut self, lease: &mut Lease, tokens: usize) -> usize {
         let is_spare = |(group, pool): (usize, &Pool)| {
             pool.filled() < self.capacity[group] || self.capacity[group] == self.most[group]
         };
-        if self.pools().enumerate().all(is_spare) {
-            self.extend(lease, tokens, &mut |_, _| Grant::Refused);
+        if self.is_full || self.pools().enumerate().all(is_spare) {
+            // Not `Refused`, since nobody was asked.
+            self.extend(lease, tokens, &mut |_, _| Grant::Soon);
         }
         lease.reach(self.block_tokens)
     }

@@ -23,6 +23,8 @@ pub struct Cache {
     most: Counts,
     /// The prefixes whose recurrent states the step being made will write.
     unwritten: Vec<PrefixHash>,
+    /// Whether it has been refused memory since it last grew.
+    is_full: bool,
     /// Blocks that are released get this as the time of their last use.
     pub now: Duration,
     /// Whether the last search for room was promised memory.
@@ -73,6 +75,7 @@ impl Cache {
             capacity: Counts::NONE,
             most: limits.blocks,
             unwritten: Vec::new(),
+            is_full: false,
             now: Duration::ZERO,
             expects_more: false,
         }
@@ -101,7 +104,7 @@ impl Cache {
     }
 
     pub fn grow(&mut self, capacity: Counts) {
-        self.capacity = capacity.min(self.most).max(self.capacity);
+        (self.capacity, self.is_full) = (capacity.min(self.most).max(self.capacity), false);
     }
 
     /// Empties the oldest cached blocks until no more than `filled` hold anything, if it can.
@@ -147,7 +150,8 @@ impl Cache {
             if !want.blocks.within(self.capacity) && want.blocks.within(self.most) {
                 match grow(want, self.capacity) {
                     Grant::Blocks(capacity) => self.grow(capacity),
-                    grant => self.expects_more = grant == Grant::Soon,
+                    Grant::Soon => self.expects_more = true,
+                    Grant::Refused => (self.expects_more, self.is_full) = (false, true),
                 }
             }
         }

@@ -42,6 +42,18 @@ fn wrong_guesses_become_rare_and_steps_overlap_again() {
 }
 
 #[test]
+fn guesses_take_the_place_of_a_prefix_once_the_cache_was_refused_memory() {
+    let mut rig = Rig::guessing(ROOMY, DRAFT);
+    rig.run(job(10..34, 1));
+    rig.scheduler.add(job(0..3, 20));
+    rig.stage.submit(rig.scheduler.next_step(true, &mut |_, _| Grant::Refused).unwrap());
+    let outcomes = rig.stage.results.pop_front().unwrap();
+    rig.deliver(outcomes);
+    rig.turn();
+    assert_eq!(rig.rows_by_step().concat(), [24, 3, 3]);
+}
+
+#[test]
 fn a_larger_batch_guesses_less_and_then_not_at_all() {
     for (streams, most_rows) in [(2, 4), (4, 2), (5, 1)] {
         let jobs = Vec::from_iter((0..streams).map(|first| job([first], 30)));

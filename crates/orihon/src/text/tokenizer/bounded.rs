@@ -9,15 +9,20 @@ use crate::error::require;
 use crate::{Error, Result};
 
 /// The first text of many pairs.
-pub struct Opening(Encoding);
+pub struct Opening {
+    encoding: Encoding,
+    /// Of the whole text.
+    pub tokens: usize,
+}
 
 impl Tokenizer {
     /// It keeps just enough tokens to be too long for `context`, if it is.
     pub fn opening(&self, text: &str, context: usize) -> Result<Opening> {
         let mut encoding = self.with_encoder(|encoder| encoder.encode_fast(text, false))?;
+        let tokens = encoding.len();
         encoding.truncate(context + 1, 0, TruncationDirection::Right);
         encoding.take_overflowing();
-        Ok(Opening(encoding))
+        Ok(Opening { encoding, tokens })
     }
 
     /// The tokens, and where the second text begins if the tokenizer marks that.
@@ -34,7 +39,7 @@ impl Tokenizer {
         let encoding = self.with_encoder(|encoder| {
             let own = encoder.encode_fast(text, false)?;
             let (first, second) = match opening {
-                Some(Opening(first)) => (first.clone(), Some(own)),
+                Some(first) => (first.encoding.clone(), Some(own)),
                 None => (own, None),
             };
             let limit =
