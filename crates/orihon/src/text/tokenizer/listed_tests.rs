@@ -233,7 +233,9 @@ fn llama_cpps_vocabularies_give_the_ids_of_their_out_files() {
             ["inp", "out"].map(|end| fs::read_to_string(path.with_added_extension(end)).unwrap());
         let texts: Vec<_> = texts.split_terminator("\n__ggml_vocab_test__\n").collect();
         assert!(texts.len() > 40 && texts.len() == ids.lines().count(), "{name}");
-        for (text, ids) in texts.into_iter().zip(ids.lines()) {
+        // transformers composes these accents first, and llama.cpp does not.
+        let is_comparable = |text: &str| name != "qwen35" || !text.contains(['\u{300}', '\u{301}']);
+        for (text, ids) in texts.into_iter().zip(ids.lines()).filter(|own| is_comparable(own.0)) {
             let ids: Vec<u32> = ids.split_whitespace().map(|id| id.parse().unwrap()).collect();
             assert_eq!(tokenizer.encode(text, false).unwrap(), ids, "{name}: {text:?}");
             // WordPiece loses case and spaces.
