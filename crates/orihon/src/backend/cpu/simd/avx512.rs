@@ -1,4 +1,4 @@
-//! AVX-512. A vector is one register. Only dot products of bytes need VNNI, which Skylake lacks.
+//! AVX-512. A vector is one register. Dot products of bytes use VNNI, where there is any.
 
 use std::arch::x86_64::*;
 
@@ -9,7 +9,7 @@ use super::avx2::reduce;
 use super::{Avx2, LANES, Simd, WithDots};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Avx512<const VNNI: bool = false>(Avx2);
+pub struct Avx512<const VNNI: bool = false>(());
 
 type Floats = __m512;
 type Ints = __m512i;
@@ -19,7 +19,7 @@ impl Avx512 {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl");
-        Avx2::detect().filter(|_| present).map(Self)
+        Avx2::detect().filter(|_| present).map(|_| Self(()))
     }
 }
 
@@ -54,12 +54,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         unsafe { if const { VNNI } { with_vnni(work) } else { enabled(work) } }
     }
 
-    /// A third copy of every format's kernel would take minutes to compile, so AVX2's stands in.
     #[inline(always)]
     fn for_dots(self, work: impl WithDots) {
         match is_x86_feature_detected!("avx512vnni") {
-            true => work.run(Avx512::<true>(self.0)),
-            false => work.run(self.0),
+            true => work.run(Avx512::<true>(())),
+            false => work.run(self),
         }
     }
 
@@ -228,13 +227,23 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn dot(self, dots: Ints, codes: Ints, four: [i8; 4], _: bool) -> Ints {
-        const { assert!(VNNI, "dot products go through `for_dots`") };
-        whole!(_mm512_dpbusd_epi32(dots, codes, _mm512_set1_epi32(cast(four))))
+    fn dot(self, dots: Ints, codes: Ints, four: [i8; 4], short: bool) -> Ints {
+        let four = whole!(_mm512_set1_epi32(cast(four)));
+        if const { VNNI } {
+            return whole!(_mm512_dpbusd_epi32(dots, codes, four));
+        }
+        let pairs = whole!(_mm512_maddubs_epi16(codes, four));
+        whole!(match short {
+            true => _mm512_add_epi16(dots, pairs),
+            false => _mm512_add_epi32(dots, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))),
+        })
     }
 
     #[inline(always)]
-    fn dots_to_floats(self, dots: Ints, _: bool) -> Floats {
-        whole!(_mm512_cvtepi32_ps(dots))
+    fn dots_to_floats(self, dots: Ints, short: bool) -> Floats {
+        whole!(_mm512_cvtepi32_ps(match short && !VNNI {
+            true => _mm512_madd_epi16(dots, _mm512_set1_epi16(1)),
+            false => dots,
+        }))
     }
 }

@@ -1,4 +1,6 @@
 //! Plain arrays, for processors that have none of the other instruction sets.
+//!
+//! Operations on bytes stay calls: unrolled into every format's kernel, they take minutes to compile.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -130,17 +132,17 @@ impl Simd for Portable {
         *bytes
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn bit_field(self, a: Bytes, from: usize, count: usize, to: usize) -> Bytes {
         a.map(|byte| (byte >> from & u8::MAX >> (8 - count)) << to)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn xor(self, a: Bytes, b: Bytes) -> Bytes {
         std::array::from_fn(|index| a[index] ^ b[index])
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn look_up(self, table: [u8; 16], indices: Bytes) -> Bytes {
         indices.map(|index| table[usize::from(index % 16)])
     }
@@ -150,7 +152,7 @@ impl Simd for Portable {
         [0; LANES]
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn dot(self, dots: Self::Dots, codes: Bytes, four: [i8; 4], _: bool) -> Self::Dots {
         let product = |lane: usize, k: usize| i32::from(codes[4 * lane + k]) * i32::from(four[k]);
         std::array::from_fn(|lane| (0..4).fold(dots[lane], |sum, k| sum + product(lane, k)))
