@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use orihon::internal::MAX_TEXT_BYTES;
 use orihon::{Device, Model, Texts};
 
 use crate::load::{LoadOptions, MODEL_HELP};
@@ -12,7 +13,7 @@ use crate::terminal::print;
 /// The most lines that are embedded together.
 const BATCH_LINES: usize = 1024;
 /// Just above the library's limit, which then gives the message.
-const MAX_LINE_BYTES: u64 = (1 << 20) + 8;
+const MAX_LINE_BYTES: u64 = MAX_TEXT_BYTES as u64 + 8;
 
 #[derive(Args)]
 pub struct Embed {

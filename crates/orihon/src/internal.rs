@@ -12,5 +12,5 @@ pub use crate::{
     backend::survey::{Finding, survey},
     checkpoint::{LocalModel, local_models},
     engine::inspect::{Description, describe, pull},
-    engine::simulate_fault,
+    engine::{MAX_TEXT_BYTES, simulate_fault},
 };

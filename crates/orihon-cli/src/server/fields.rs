@@ -33,6 +33,11 @@ pub struct Field<'a> {
     json: &'a RawValue,
 }
 
+pub enum Sequence {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
 impl<'a> Fields<'a> {
     pub fn of_body(body: &'a [u8]) -> Result<Self> {
         let remaining = serde_json::from_slice(body).map_err(|error| {
@@ -113,14 +118,30 @@ impl<'a> Field<'a> {
         Ok(items.map(|(index, json)| Field { path: format!("{}[{index}]", self.path), json }))
     }
 
-    pub fn is_string(&self) -> bool {
-        self.json.get().starts_with('"')
+    /// The items of a list of from one to `most`.
+    pub fn some_items(&self, most: usize) -> Result<Vec<Field<'a>>> {
+        let items = Vec::from_iter(self.items()?.take(most + 1));
+        match (1..=most).contains(&items.len()) {
+            true => Ok(items),
+            false => Err(self.invalid(format!("must list from 1 to {most} items"))),
+        }
     }
 
-    /// Whether this is a list that begins with a string or a list.
-    pub fn is_list_of_sequences(&self) -> bool {
+    /// One text or list of token ids, or a list of up to `most` of them.
+    pub fn sequences(&self, most: usize) -> Result<Vec<Sequence>> {
+        let read = |field: &Field| match field.is_string() {
+            true => field.parse().map(Sequence::Text),
+            false => field.parse().map(Sequence::Tokens),
+        };
         let inside = self.json.get().strip_prefix('[');
-        inside.is_some_and(|inside| inside.trim_start().starts_with(['"', '[']))
+        match inside.is_some_and(|inside| inside.trim_start().starts_with(['"', '['])) {
+            true => self.some_items(most)?.iter().map(read).collect(),
+            false => Ok(vec![read(self)?]),
+        }
+    }
+
+    pub fn is_string(&self) -> bool {
+        self.json.get().starts_with('"')
     }
 
     pub fn invalid(&self, problem: impl AsRef<str>) -> Failure {

@@ -94,6 +94,13 @@ fn rerank_sorts_the_documents_by_their_scores() {
 }
 
 #[test]
+fn an_unknown_field_of_a_document_is_logged() {
+    let (server, documents) = (server(), json!([{"text": "a book", "title": "folds"}]));
+    server.post("/v1/rerank", &json!({"model": "r", "query": "a", "documents": documents})).json();
+    assert!(server.log_until("unknown").contains("\"title\""));
+}
+
+#[test]
 fn bad_requests_name_their_cause() {
     let server = server();
     let embedding = json!({"model": "e", "input": "a"});

@@ -24,7 +24,7 @@ pub use formats::{KvType, Quantization};
 pub use handle::{Engine, EngineBuilder, simulate_fault};
 pub use info::{ModelInfo, Task};
 pub use model::Model;
-pub use pooling::{Results, Texts};
+pub use pooling::{MAX_TEXT_BYTES, Results, Texts};
 pub use request::Request;
 pub use speculation::Speculation;
 pub use usage::{MemoryUse, ModelMemory};

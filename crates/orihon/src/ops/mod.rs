@@ -31,7 +31,7 @@ pub use {
         Head, Keeping, Linear, Lookup, Norm, Normalise, Op, PerHead, Pool, Pooling, Program, Recur,
         Rope, RopeAndStore, Routing,
     },
-    readout::Readout,
+    readout::{Readout, sigmoid},
     step::{Entry, Input, Limits, Manner, Move, Outcome, Output, Question, Step},
     tensor::{Packed, Packing, Source, Tensor, paired_place},
 };

@@ -25,7 +25,7 @@ impl Readout {
                 .map(|(row, bias)| dot(row) as f32 + bias)
                 .collect(),
             Self::Tanh => values.into_iter().map(f32::tanh).collect(),
-            Self::Sigmoid => values.into_iter().map(|x| 1.0 / (1.0 + (-x).exp())).collect(),
+            Self::Sigmoid => values.into_iter().map(sigmoid).collect(),
             Self::Normalise => {
                 let length = dot(&values).sqrt().max(1e-12) as f32;
                 values.into_iter().map(|value| value / length).collect()
@@ -40,4 +40,8 @@ impl Readout {
             _ => width,
         })
     }
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::{iter, mem};
 
 use axum::response::Response;
-use orihon::{Model, Request};
+use orihon::Request;
 use serde::Serialize;
 
 use super::logprobs::{Columns, Names};
@@ -12,7 +12,7 @@ use super::reply::{self, Format};
 use super::settings::Settings;
 use super::unsupported;
 use crate::server::addressed::Addressed;
-use crate::server::fields::Field;
+use crate::server::fields::Sequence;
 use crate::server::generation::{Generation, MAX_SEQUENCES, Order, Piece};
 use crate::server::offer::Served;
 use crate::server::{Result, aside_if};
@@ -29,16 +29,11 @@ pub async fn create(body: Addressed) -> Result<Response> {
 
 struct Asked {
     served: Arc<Served>,
-    prompts: Vec<Prompt>,
+    prompts: Vec<Sequence>,
     settings: Settings,
     max_tokens: Option<usize>,
     logprobs: Option<usize>,
     echo: bool,
-}
-
-enum Prompt {
-    Text(String),
-    Tokens(Vec<u32>),
 }
 
 impl Asked {
@@ -47,7 +42,7 @@ impl Asked {
         fields.refuse(unsupported::COMPLETION)?;
         let asked = Self {
             served,
-            prompts: Prompt::read_all(&fields.require("prompt")?)?,
+            prompts: fields.require("prompt")?.sequences(MAX_SEQUENCES)?,
             settings: Settings::read(&mut fields)?,
             max_tokens: fields.optional("max_tokens")?,
             logprobs: fields.optional("logprobs")?,
@@ -58,7 +53,7 @@ impl Asked {
     }
 
     fn needs_tokenizer(&self) -> bool {
-        self.echo || self.prompts.iter().any(|prompt| matches!(prompt, Prompt::Text(_)))
+        self.echo || self.prompts.iter().any(|prompt| matches!(prompt, Sequence::Text(_)))
     }
 
     fn start(self) -> Result<(Generation, Completion)> {
@@ -69,17 +64,21 @@ impl Asked {
                 .start()?;
         let mut progress = Vec::with_capacity(generation.choices());
         for prompt in self.prompts {
-            let echo = if self.echo { prompt.into_text(&model)? } else { String::new() };
+            let echo = match prompt {
+                _ if !self.echo => String::new(),
+                Sequence::Text(text) => text,
+                Sequence::Tokens(tokens) => model.detokenize(&tokens)?,
+            };
             progress.extend(iter::repeat_n(Progress::new(echo), choices));
         }
         let names = Names { model, as_ids: self.settings.tokens_as_ids };
         Ok((generation, Completion { logprobs: self.logprobs.map(|_| names), progress }))
     }
 
-    fn request(&self, prompt: &Prompt) -> Request {
+    fn request(&self, prompt: &Sequence) -> Request {
         let request = match prompt {
-            Prompt::Text(text) => Request::text(text),
-            Prompt::Tokens(tokens) => Request::tokens(tokens.as_slice()),
+            Sequence::Text(text) => Request::text(text),
+            Sequence::Tokens(tokens) => Request::tokens(tokens.as_slice()),
         };
         let request = request
             .max_tokens(self.max_tokens.or(self.served.max_tokens).unwrap_or(DEFAULT_MAX_TOKENS))
@@ -90,35 +89,6 @@ impl Asked {
             None => request,
         };
         self.settings.apply(request)
-    }
-}
-
-impl Prompt {
-    fn read_all(field: &Field) -> Result<Vec<Self>> {
-        if !field.is_list_of_sequences() {
-            return Ok(vec![Self::read(field)?]);
-        }
-        let mut items = field.items()?;
-        let prompts = items.by_ref().take(MAX_SEQUENCES).map(|item| Self::read(&item)).collect();
-        match items.next() {
-            None => prompts,
-            Some(_) => Err(field.invalid(format!("may list at most {MAX_SEQUENCES} prompts"))),
-        }
-    }
-
-    fn read(field: &Field) -> Result<Self> {
-        if field.is_string() {
-            field.parse().map(Self::Text)
-        } else {
-            field.parse().map(Self::Tokens)
-        }
-    }
-
-    fn into_text(self, model: &Model) -> Result<String> {
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::Tokens(tokens) => Ok(model.detokenize(&tokens)?),
-        }
     }
 }
 

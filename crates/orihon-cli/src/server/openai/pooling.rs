@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::server::addressed::Addressed;
-use crate::server::fields::{Field, Fields};
+use crate::server::fields::{Field, Fields, Sequence};
 use crate::server::generation::blame;
 use crate::server::{Failure, Result, aside};
 
@@ -65,13 +65,12 @@ pub async fn embeddings(body: Addressed) -> Result<Response> {
     let model = body.served.name.clone();
     let (results, in_base64, _places) = aside(move || {
         let mut fields = body.fields()?;
-        let input = fields.require("input")?;
-        let items = if input.is_list_of_sequences() { listed(&input)? } else { vec![input] };
-        let add = |texts: Texts, item: &Field| match item.is_string() {
-            true => item.parse::<String>().map(|text| texts.and_text(text)),
-            false => item.parse::<Vec<u32>>().map(|tokens| texts.and_tokens(tokens)),
-        };
-        let texts = items.iter().try_fold(Texts::default(), add)?;
+        let items = fields.require("input")?.sequences(MAX_TEXTS)?;
+        let count = items.len() as u32;
+        let texts = items.into_iter().fold(Texts::default(), |texts, item| match item {
+            Sequence::Text(text) => texts.and_text(text),
+            Sequence::Tokens(tokens) => texts.and_tokens(tokens),
+        });
         let texts = fields.optional("dimensions")?.into_iter().fold(texts, Texts::dimensions);
         let in_base64 = match fields.optional::<String>("encoding_format")?.as_deref() {
             None | Some("float") => false,
@@ -84,8 +83,7 @@ pub async fn embeddings(body: Addressed) -> Result<Response> {
             ("embed_dtype", &["\"float32\""]),
             ("endianness", &["\"little\"", "\"native\""]),
         ])?;
-        let (texts, places) =
-            (with_settings(texts, fields)?, body.served.admit(items.len() as u32)?);
+        let (texts, places) = (with_settings(texts, fields)?, body.served.admit(count)?);
         let results =
             body.served.model.embed(&texts).map_err(|error| blame(error, "input", None))?;
         Ok((results, in_base64, places))
@@ -113,11 +111,8 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
     let (results, documents, top, _places) = aside(move || {
         let mut fields = body.fields()?;
         let query: String = fields.require("query")?.parse()?;
-        let text = |item: &Field| {
-            if item.is_string() { item.parse() } else { item.object()?.require("text")?.parse() }
-        };
-        let documents: Vec<String> =
-            listed(&fields.require("documents")?)?.iter().map(text).collect::<Result<_>>()?;
+        let documents = fields.require("documents")?.some_items(MAX_TEXTS)?;
+        let documents = documents.iter().map(document_text).collect::<Result<Vec<_>>>()?;
         let top = fields.optional("top_n")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
         let returned = fields.optional("return_documents")?.unwrap_or(true);
         fields.refuse(&[("use_activation", &["true"]), ("activation", &["true"])])?;
@@ -144,12 +139,14 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
     .await
 }
 
-fn listed<'a>(field: &Field<'a>) -> Result<Vec<Field<'a>>> {
-    let items = Vec::from_iter(field.items()?.take(MAX_TEXTS + 1));
-    match items.len() {
-        1..=MAX_TEXTS => Ok(items),
-        _ => Err(field.invalid(format!("must list from 1 to {MAX_TEXTS} texts"))),
+fn document_text(document: &Field) -> Result<String> {
+    if document.is_string() {
+        return document.parse();
     }
+    let mut fields = document.object()?;
+    let text = fields.require("text")?.parse();
+    fields.finish();
+    text
 }
 
 /// Takes the fields that both routes have, which are the last.

@@ -3,7 +3,7 @@
 //! A partial is a row of f32: the weighted sum of values in whole vectors, then the highest score
 //! (as a power of two), then the sum of the weights relative to that.
 
-use std::f32::consts::LN_2;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use super::simd::{LANES, Simd};
 
@@ -13,8 +13,14 @@ pub const fn width(value_size: usize) -> usize {
 
 /// The partial of no key.
 pub fn clear(partial: &mut [f32]) {
-    partial.fill(0.0);
-    set_statistics(partial, f32::NEG_INFINITY, 0.0);
+    begin(partial, None);
+}
+
+/// The same, but for a sink: a key with this score, whose value is zero.
+pub fn begin(total: &mut [f32], sink: Option<f32>) {
+    total.fill(0.0);
+    let (highest, weight) = sink.map_or((f32::NEG_INFINITY, 0.0), |sink| (sink * LOG2_E, 1.0));
+    set_statistics(total, highest, weight);
 }
 
 #[inline(always)]
@@ -47,15 +53,6 @@ pub fn fold<S: Simd>(simd: S, total: &mut [f32], part: &[f32]) {
             set_statistics(total, highest, old_weight * old_share + new_weight * new_share);
         },
     );
-}
-
-/// Adds a key of this score, as a power of two, whose value is zero.
-pub fn add_sink(total: &mut [f32], score: f32) {
-    let [old, weight] = statistics(total);
-    let highest = old.max(score);
-    let share = (old - highest).exp2();
-    total.iter_mut().for_each(|sum| *sum *= share);
-    set_statistics(total, highest, weight * share + (score - highest).exp2());
 }
 
 /// What turns the sums into the output. No key gives zeros.

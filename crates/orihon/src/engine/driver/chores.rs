@@ -145,9 +145,9 @@ impl Worker {
         if !tenant.is_at_rest() {
             return Ok(());
         }
-        if forgets && !tenant.scheduler.usage().filled.within(tenant.floor_blocks()) {
+        if forgets && !tenant.scheduler.usage().filled.within(tenant.floor_blocks) {
             tenant.drop_copy(Kept::Cache);
-            tenant.scheduler.forget_down_to(tenant.floor_blocks());
+            tenant.scheduler.forget_down_to(tenant.floor_blocks);
         }
         if tenant.grew_at.elapsed() >= SLACK_TIME || forgets {
             tenant.compact()?;

@@ -25,7 +25,7 @@ impl Allowance {
 
 impl Tenant {
     fn floor_bytes(&self) -> usize {
-        self.needs.cache_bytes(self.floor_blocks())
+        self.needs.cache_bytes(self.floor_blocks)
     }
 }
 

@@ -24,7 +24,7 @@ impl Tenant {
     }
 
     fn waking_blocks(&self) -> Counts {
-        self.scheduler.usage().capacity.max(self.floor_blocks())
+        self.scheduler.usage().capacity.max(self.floor_blocks)
     }
 
     /// Frees a copy on the host. Only a model with no running job has its cache there.

@@ -36,8 +36,8 @@ pub struct Tenant {
     pub terms: Terms,
     pub needs: Needs,
     pub allowance: Allowance,
-    /// The most that its cache may ever take.
-    cache_limit: usize,
+    /// Whole slabs and at least one, so that a short request always finds room.
+    pub floor_blocks: Counts,
     pub state: State,
     /// Absent while the `helper` wakes it or puts it to sleep.
     pub stage: Option<Box<dyn Stage>>,
@@ -73,13 +73,16 @@ pub struct Tenant {
 impl Tenant {
     pub fn new(id: TenantId, stage: Box<dyn Stage>, terms: Terms) -> Self {
         let (needs, now) = (stage.needs().clone(), Instant::now());
+        let scheduler = Scheduler::new(stage.limits(), &needs.keepings, terms.guessing);
+        let too_few = needs.blocks_within(terms.floor_bytes.saturating_sub(1));
+        let floor = (too_few + 1).min(needs.blocks_within(stage.limits().cache_bytes));
         Self {
             id,
             allowance: Allowance::default(),
-            cache_limit: stage.limits().cache_bytes,
+            floor_blocks: needs.rounded(needs.evenly(floor)).min(scheduler.usage().most),
             state: State::Asleep,
             parting: stage.footprint(),
-            scheduler: Scheduler::new(stage.limits(), &needs.keepings, terms.guessing),
+            scheduler,
             terms,
             needs,
             stage: Some(stage),
@@ -123,16 +126,9 @@ impl Tenant {
         self.stage.is_some() && self.scheduler.steps_in_flight() == 0
     }
 
-    /// Whole slabs and at least one, so that a short request always finds room.
-    pub fn floor_blocks(&self) -> Counts {
-        let too_few = self.needs.blocks_within(self.terms.floor_bytes.saturating_sub(1));
-        let blocks = (too_few + 1).min(self.needs.blocks_within(self.cache_limit));
-        self.needs.rounded(self.needs.evenly(blocks)).min(self.scheduler.usage().most)
-    }
-
     /// The blocks that others cannot take.
     pub fn kept_blocks(&self) -> Counts {
-        if self.state == State::Awake { self.floor_blocks() } else { Counts::NONE }
+        if self.state == State::Awake { self.floor_blocks } else { Counts::NONE }
     }
 
     /// What its running jobs hold.

@@ -9,6 +9,7 @@ use super::chores::TICK;
 use super::room::Claim;
 use super::tenant::{State, Tenant};
 use super::{Command, Commons, Order, Reply};
+use crate::backend::{Needs, Stage};
 use crate::engine::MemoryUse;
 use crate::ops::Counts;
 use crate::schedule::{Grant, Want};
@@ -18,6 +19,17 @@ use crate::{Error, ErrorKind, Result};
 const SLICE: Duration = Duration::from_millis(20);
 /// How often a model that lacks memory asks again, when nothing else runs.
 const RETRY: Duration = Duration::from_millis(2);
+
+/// What came of a cache's wish for more blocks.
+enum Growth {
+    To(Counts),
+    /// Another model is falling asleep.
+    Coming,
+    /// Its own other groups have blocks to spare.
+    Cramped,
+    /// With the bytes that a job lacks, if others could give them up.
+    Refused(Option<usize>),
+}
 
 pub struct Worker {
     pub commons: Commons,
@@ -179,40 +191,59 @@ impl Worker {
             let Tenant { scheduler, stage, needs, refused, cramped, grew_at, .. } = tenant;
             let (stage, mut fault) = (stage.as_mut().expect("it is awake"), Ok(()));
             let step = scheduler.next_step(admits, &mut |want: Want, capacity| {
-                let blocks = needs.rounded(want.blocks.max(capacity));
-                let is_allowed = needs.cache_bytes(blocks) <= stage.limits().cache_bytes;
-                let has_spare = !capacity.within(needs.rounded(want.blocks));
-                let bytes = needs.cache_bytes(blocks).saturating_sub(stage.footprint().cache_bytes);
-                let rather = want.instead_of.map(|at| Claim::Rather(self.prefix_worth(at)));
-                let headroom =
-                    if rather.is_some() { self.headroom(needs.cache_bytes(blocks)) } else { 0 };
-                let room =
-                    is_allowed.then(|| self.make_room(bytes + headroom, rather.unwrap_or(needy)));
-                let grown = (room.unwrap_or(Ok(false)))
-                    .and_then(|room| Ok(room && self.granted(stage.resize_cache(blocks, &[]))?));
-                let is_coming =
-                    self.tenants.iter().any(|other| other.state == State::FallingAsleep);
-                match grown {
-                    Ok(true) => {
+                let growth = self.grow_cache((&mut **stage, needs), want, capacity, needy);
+                match growth.map_err(|error| fault = Err(error)) {
+                    Ok(Growth::To(blocks)) => {
                         *grew_at = Instant::now();
-                        return Grant::Blocks(blocks);
+                        Grant::Blocks(blocks)
                     }
-                    Ok(false) if is_coming && is_allowed => return Grant::Soon,
-                    Ok(false) if has_spare && rather.is_none() => {
+                    Ok(Growth::Coming) => Grant::Soon,
+                    Ok(Growth::Cramped) => {
                         cramped.get_or_insert(want.blocks);
-                        return Grant::Soon;
+                        Grant::Soon
                     }
-                    Ok(false) if !is_allowed => {}
-                    Ok(false) => *refused = refused.or(rather.is_none().then_some(bytes)),
-                    Err(error) => fault = Err(error),
+                    Ok(Growth::Refused(bytes)) => {
+                        *refused = refused.or(bytes);
+                        Grant::Refused
+                    }
+                    Err(()) => Grant::Refused,
                 }
-                Grant::Refused
             });
             let Some(step) = fault.map(|()| step)? else { return Ok(()) };
             if let Err(error) = stage.submit(&step) {
                 return start_afresh(tenant, error);
             }
         }
+    }
+
+    fn grow_cache(
+        &mut self,
+        (stage, needs): (&mut dyn Stage, &Needs),
+        want: Want,
+        capacity: Counts,
+        needy: Claim,
+    ) -> Result<Growth> {
+        let blocks = needs.rounded(want.blocks.max(capacity));
+        let total = needs.cache_bytes(blocks);
+        let bytes = total.saturating_sub(stage.footprint().cache_bytes);
+        let rather = want.instead_of.map(|at| Claim::Rather(self.prefix_worth(at)));
+        let is_allowed = total <= stage.limits().cache_bytes;
+        if is_allowed {
+            let headroom = if rather.is_some() { self.headroom(total) } else { 0 };
+            if self.make_room(bytes + headroom, rather.unwrap_or(needy))?
+                && self.granted(stage.resize_cache(blocks, &[]))?
+            {
+                return Ok(Growth::To(blocks));
+            }
+            if self.tenants.iter().any(|other| other.state == State::FallingAsleep) {
+                return Ok(Growth::Coming);
+            }
+        }
+        Ok(match rather {
+            Some(_) => Growth::Refused(None),
+            None if !capacity.within(needs.rounded(want.blocks)) => Growth::Cramped,
+            None => Growth::Refused(is_allowed.then_some(bytes)),
+        })
     }
 
     /// What has to stay free for a cache of this size to keep more prefixes. They fill whatever

@@ -23,7 +23,7 @@ use crate::{Error, Result};
 use texts::Item;
 
 /// Tokenizing takes hundreds of bytes of memory for each byte of text.
-const MAX_TEXT_BYTES: usize = 1 << 20;
+pub const MAX_TEXT_BYTES: usize = 1 << 20;
 
 /// A result for each of some [`Texts`], in their order. Dropping it cancels the rest.
 ///
@@ -78,8 +78,9 @@ impl Model {
         present: fn(Vec<f32>) -> T,
     ) -> Result<Results<T>> {
         within("the length of cache_salt", [texts.cache_salt.len()], 0..=MAX_SALT_BYTES)?;
+        let context = self.info().context();
         let job = |(index, item)| {
-            self.pooled_job(query, item, texts).map_err(|error| match texts.items.len() {
+            self.pooled_job(query, item, texts, context).map_err(|error| match texts.items.len() {
                 1 => error,
                 _ => Error::new(error.kind(), format!("{error} (at index {index})")),
             })
@@ -90,8 +91,13 @@ impl Model {
         Ok(Results { updates, model: self.clone(), tokens, dimensions: texts.dimensions, present })
     }
 
-    fn pooled_job(&self, query: Option<&Opening>, item: &Item, texts: &Texts) -> Result<Job> {
-        let context = self.info().context();
+    fn pooled_job(
+        &self,
+        query: Option<&Opening>,
+        item: &Item,
+        texts: &Texts,
+        context: usize,
+    ) -> Result<Job> {
         let most = texts.truncate.map(|most| most.min(context));
         let (tokens, second_text) = match item {
             Item::Text(text) => self.tokenizer().encode_within(

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::{Cache, Grant, Grow, Pool, Want};
+use super::{Cache, Grow, Pool, Want};
 use crate::ops::{Counts, Keeping, Move};
 use crate::schedule::prefix::PrefixHash;
 
@@ -153,20 +153,33 @@ impl Cache {
 
     /// Makes a trimmed `lease` cover `tokens` positions in every group, unless there is no room.
     pub fn extend(&mut self, lease: &mut Lease, tokens: usize, grow: Grow) -> bool {
-        let blocks = tokens.div_ceil(self.block_tokens);
-        let mut fresh = Counts::NONE;
+        let mut fresh = self.missing(lease, tokens);
         for (group, table) in lease.tables.iter_mut().enumerate() {
-            fresh[group] = match table.keeping {
-                Keeping::State => usize::from(!self.make_writable(group, table, grow)),
-                _ => blocks.saturating_sub(table.first + table.blocks.len()),
-            };
+            if table.keeping == Keeping::State {
+                fresh[group] = usize::from(!self.make_writable(group, table, grow));
+            }
         }
         let fits = fresh == Counts::NONE || self.find_room(fresh, Counts::NONE, grow);
-        for (group, table) in lease.tables.iter_mut().enumerate().filter(|_| fits) {
+        if fits {
+            self.append(lease, fresh);
+        }
+        fits
+    }
+
+    /// The blocks of keys that `lease` lacks for `tokens` positions.
+    fn missing(&self, lease: &Lease, tokens: usize) -> Counts {
+        let blocks = tokens.div_ceil(self.block_tokens);
+        Counts::from_iter(lease.tables.iter().map(|table| match table.keeping {
+            Keeping::State => 0,
+            _ => blocks.saturating_sub(table.first + table.blocks.len()),
+        }))
+    }
+
+    fn append(&mut self, lease: &mut Lease, fresh: Counts) {
+        for (group, table) in lease.tables.iter_mut().enumerate() {
             let pool = &mut self.groups[group].1;
             table.blocks.extend((0..fresh[group]).map(|_| pool.take(self.capacity[group])));
         }
-        fits
     }
 
     /// Sees to it that a state's last block is no snapshot, if that takes nothing that a job needs.
@@ -197,9 +210,10 @@ impl Cache {
         let is_spare = |(group, pool): (usize, &Pool)| {
             pool.filled() < self.capacity[group] || self.capacity[group] == self.most[group]
         };
-        if self.is_full || self.pools().enumerate().all(is_spare) {
-            // Not `Refused`, since nobody was asked.
-            self.extend(lease, tokens, &mut |_, _| Grant::Soon);
+        let fresh = self.missing(lease, tokens);
+        let fits = self.usage().held.plus(fresh).within(self.capacity);
+        if fits && (self.is_full || self.pools().enumerate().all(is_spare)) {
+            self.append(lease, fresh);
         }
         lease.reach(self.block_tokens)
     }

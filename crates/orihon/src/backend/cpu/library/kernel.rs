@@ -93,12 +93,11 @@ impl<'a, S: Simd> Kernel<'a, S> {
 
     /// Makes `total` the partial of no key, or of the sink alone.
     pub fn begin(&self, task: &Task, row: usize, total: &mut [f32]) {
-        partial::clear(total);
-        if let Some(sinks) = &self.operands.sinks {
+        let sink = self.operands.sinks.as_ref().map(|sinks| {
             // SAFETY: promised to `new`.
-            let sink = unsafe { numbers::number(sinks, [0; 3], self.locate(task, row)[2]) };
-            partial::set_statistics(total, sink * LOG2_E, 1.0);
-        }
+            unsafe { numbers::number(sinks, [0; 3], self.locate(task, row)[2]) }
+        });
+        partial::begin(total, sink);
     }
 
     pub fn emit(&self, task: &Task, row: usize, total: &[f32]) {

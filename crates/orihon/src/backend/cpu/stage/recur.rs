@@ -9,10 +9,9 @@ use super::activation::{store, times_sigmoid, update};
 use super::cache::{Cache, Writer};
 use super::norm::{normalise, sum_of_squares};
 use super::pool::Pool;
-use super::routing::sigmoid;
 use super::rows::{Rows, SharedRows};
 use super::simd::{LANES, Simd, padded};
-use crate::ops::{Entry, Recur, Step};
+use crate::ops::{Entry, Recur, Step, sigmoid};
 
 /// Panels that are updated together: enough to hide the latency of their sums.
 const TOGETHER: usize = 2;

@@ -1,6 +1,6 @@
 //! Chooses the experts of each row, and sorts the rows by expert.
 
-use crate::ops::Routing;
+use crate::ops::{Routing, sigmoid};
 
 #[derive(Default)]
 pub struct Router {
@@ -20,10 +20,6 @@ pub struct Choice {
     pub weight: f32,
     /// Among the gathered rows.
     pub place: usize,
-}
-
-pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
 }
 
 impl Router {

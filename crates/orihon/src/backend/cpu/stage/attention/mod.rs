@@ -6,7 +6,6 @@
 
 mod pages;
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::activation::{times_sigmoid, update};
@@ -141,7 +140,7 @@ impl Attention {
             let totals = &mut self.scratch.get(thread).0;
             for query in 0..self.queries(&tasks[0]) {
                 let total = &mut totals.row_mut(0)[..width];
-                partial::clear(total);
+                partial::begin(total, self.sink(op, &tasks[0], query));
                 for at in tasks.iter().filter_map(|task| task.saved_at) {
                     partial::fold(simd, total, &saved.row(at + query)[..width]);
                 }
@@ -162,8 +161,11 @@ impl Attention {
         scratch: &mut SpanScratch,
     ) {
         let width = partial::width(self.shape.group.value_size());
-        (0..self.queries(task))
-            .for_each(|query| partial::clear(&mut totals.row_mut(query)[..width]));
+        for query in 0..self.queries(task) {
+            // The parts of a split meet the sink when they are folded.
+            let sink = self.sink(keys.op, task, query).filter(|_| task.saved_at.is_none());
+            partial::begin(&mut totals.row_mut(query)[..width], sink);
+        }
         for start in task.spans.clone().map(|span| span * SPAN_TOKENS) {
             for tile in tile::cut(self.queries(task), S::ACCUMULATORS.min(MAX_ROWS)) {
                 let queries: [Query; MAX_ROWS] = std::array::from_fn(|index| {
@@ -191,19 +193,20 @@ impl Attention {
         }
     }
 
+    fn sink(&self, op: &Attend, task: &Task, query: usize) -> Option<f32> {
+        op.sinks.as_ref().map(|sinks| sinks[self.locate(task, query).1])
+    }
+
     fn emit<S: Simd>(
         &self,
         simd: S,
         (op, task, query): (&Attend, &Task, usize),
-        total: &mut [f32],
+        total: &[f32],
         qkv: &Rows,
         output: &SharedRows,
     ) {
         let ((token, head), group) = (self.locate(task, query), &self.shape.group);
         let (row, size) = (task.rows.start + token, group.value_size());
-        if let Some(sinks) = &op.sinks {
-            partial::add_sink(total, sinks[head] * LOG2_E);
-        }
         // SAFETY: one task, or one split, has this token and head.
         let output = unsafe { output.part(row, head * size..(head + 1) * size) };
         partial::finish(total, output);
