@@ -7,6 +7,9 @@ use super::{Source, Tensor};
 use crate::Result;
 use crate::ops::{Element, fp8};
 
+/// The fewest rows for which it pays a kernel to share a scale.
+const SHARING_ROWS: usize = 8;
+
 impl Tensor {
     /// This tensor, rounded to FP8 as it is read.
     pub fn rounded_to_fp8(self: &Arc<Self>) -> Arc<Self> {
@@ -17,9 +20,14 @@ impl Tensor {
 
     /// How many rows and columns share a scale, if it is FP8.
     pub fn fp8_tile(&self) -> Option<[usize; 2]> {
-        match self.source {
-            Source::Fp8 { tile, .. } => Some(tile),
+        match &self.source {
+            Source::Fp8 { tile, .. } => Some(*tile),
             Source::RoundedToFp8(_) => Some([1, self.columns]),
+            Source::Selected { stored, order } => {
+                let [height, width] = stored.fp8_tile()?;
+                let shares = |run: &[usize]| run.iter().all(|row| row / height == run[0] / height);
+                Some([if order.chunks(SHARING_ROWS).all(shares) { SHARING_ROWS } else { 1 }, width])
+            }
             _ => None,
         }
     }
@@ -48,6 +56,15 @@ impl Tensor {
                     *scale = round_row(&original.rows_to_f32(row..row + 1)?, codes);
                 }
                 Ok(())
+            }
+            Source::Selected { stored, order } => {
+                let mut done = 0;
+                order[rows].chunk_by(|a, b| a + 1 == *b).try_for_each(|run| {
+                    let codes = &mut codes[done * self.columns..][..run.len() * self.columns];
+                    let scales = &mut scales[done * per_row..][..run.len() * per_row];
+                    done += run.len();
+                    stored.read_fp8_rows(run[0]..run[0] + run.len(), codes, scales)
+                })
             }
             _ => unreachable!("only these have tiles"),
         }
@@ -83,4 +100,34 @@ fn round_row(values: &[f32], codes: &mut [u8]) -> f32 {
         *code = fp8::encode(value / scale);
     }
     scale
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selected_rows_stay_fp8_and_keep_their_own_scales() {
+        let random = |element, rows, columns| {
+            let source = Source::Random { seed: rows as u64, deviation: 1.0 };
+            Arc::new(Tensor { name: "random".into(), element, rows, columns, source })
+        };
+        let (codes, scales) = (random(Element::Fp8, 48, 32), random(Element::F32, 3, 2));
+        let source = Source::Fp8 { codes, scales, tile: [16, 16] };
+        let name = "whole".into();
+        let whole =
+            Arc::new(Tensor { name, element: Element::Bf16, rows: 48, columns: 32, source });
+        let read = |tensor: &Tensor, rows: Range<usize>| {
+            let (mut codes, mut scales) = (vec![0; 32 * rows.len()], vec![0.0; 2 * rows.len()]);
+            tensor.read_fp8_rows(rows, &mut codes, &mut scales).map(|()| (codes, scales)).unwrap()
+        };
+        let alternating = Vec::from_iter((32..48).step_by(2).chain(8..24));
+        for (order, sharing) in [(alternating, 8), (Vec::from_iter(4..28), 1)] {
+            let view = whole.select(order.clone());
+            assert_eq!(view.fp8_tile(), Some([sharing, 16]));
+            let (codes, scales): (Vec<_>, Vec<_>) =
+                order[3..].iter().map(|&row| read(&whole, row..row + 1)).unzip();
+            assert_eq!(read(&view, 3..24), (codes.concat(), scales.concat()));
+        }
+    }
 }
