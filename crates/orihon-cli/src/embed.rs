@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use orihon::internal::MAX_TEXT_BYTES;
-use orihon::{Device, Model, Texts};
+use orihon::{Model, Texts};
 
 use crate::load::{LoadOptions, MODEL_HELP};
 use crate::terminal::print;
@@ -33,13 +33,9 @@ pub struct Embed {
 }
 
 impl Embed {
-    pub fn execute(mut self) -> Result<()> {
+    pub fn execute(self) -> Result<()> {
         let has_input = !self.texts.is_empty() || !io::stdin().is_terminal();
         ensure!(has_input, "give some texts, or pipe them in, one on each line");
-        // No GPU pools.
-        if self.options.hardware.device == Device::Auto {
-            self.options.hardware.device = Device::Cpu;
-        }
         let model = self.options.load(&self.model)?;
         // So that a wrong model or option is reported before any line arrives.
         self.print_vectors(&model, &self.texts)?;

@@ -92,7 +92,7 @@ impl Bounds {
                 picks.iter().try_for_each(|pick| check_pick(pick, vocabulary))
             }
             (Output::Picks(picks), None) if picks.is_empty() => Ok(()),
-            (Output::Hidden, None) => Ok(()),
+            (Output::Hidden, None) if !self.pools => Ok(()),
             (Output::Pooled, None) if self.pools => Ok(()),
             _ => Err("the program gives another kind of output"),
         }

@@ -63,11 +63,6 @@ pub trait Backend: Send + Sync {
     /// About what recomputing a byte of cache costs, where waking a byte of weights costs one.
     fn prefix_cost(&self) -> f64;
 
-    /// Something in `program` that it has no kernel for.
-    fn lacks(&self, _: &Program) -> Option<&'static str> {
-        None
-    }
-
     /// A stage that is asleep, and has only reserved its addresses.
     fn prepare(&self, program: &Program, options: &StageOptions) -> Result<Box<dyn Stage>>;
 }

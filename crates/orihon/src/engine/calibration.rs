@@ -1,7 +1,7 @@
 //! The step from which an FP8 cache takes its scales.
 
 use crate::Result;
-use crate::ops::{Entry, Input, Limits, Output, Step};
+use crate::ops::{Entry, Input, Keeping, Limits, Output, Step};
 use crate::text::Tokenizer;
 
 /// Always the same, so that no request changes another's results. It mixes kinds of text.
@@ -12,14 +12,18 @@ const TEXT: &str = "The tide turned at 06:42, and by noon 1,380 crates stood on 
 /// For a new stage, whose blocks are free. Nothing remembers what they get.
 pub fn step(
     limits: Limits,
-    groups: usize,
+    groups: &[Keeping],
     tokenizer: &Tokenizer,
     vocabulary: usize,
 ) -> Result<Step> {
     let mut tokens = tokenizer.encode(TEXT, true)?;
     tokens.retain(|&token| (token as usize) < vocabulary);
     tokens.resize(tokens.len().clamp(1, limits.context.min(limits.step_rows)), 0);
-    let blocks = vec![Vec::from_iter(0..tokens.len().div_ceil(limits.block_tokens) as u32); groups];
+    let table = |&keeping: &Keeping| match keeping {
+        Keeping::State => vec![0; 2],
+        _ => Vec::from_iter(0..tokens.len().div_ceil(limits.block_tokens) as u32),
+    };
+    let blocks = groups.iter().map(table).collect();
     let (input, output) = (Input::Tokens(tokens), Output::Picks(Vec::new()));
     Ok(Step { entries: vec![Entry::new(0, input, blocks, output)] })
 }

@@ -74,7 +74,7 @@ impl ModelBuilder {
         let stage = self.with_draft(stage, &**backend, &options, &tokenizer, vocabulary)?;
         let (limits, needs) = (stage.limits(), stage.needs().clone());
         let kv_type = KvType(stage.footprint().kv_type);
-        let calibrate = || calibration::step(limits, needs.layouts.len(), &tokenizer, vocabulary);
+        let calibrate = || calibration::step(limits, &needs.keepings, &tokenizer, vocabulary);
         let calibration = stage.calibrates().then(calibrate).transpose()?;
         let (name, floor_bytes, pinned) = (self.name.clone(), self.cache_floor, self.pinned);
         let guessing = self.speculation.as_ref().map(|kind| kind.guessing(limits));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::ops::quant::Quant;
-use crate::ops::{Buffer, Element, Linear, Lookup, Op, Program, Tensor};
+use crate::ops::{Element, Linear, Lookup, Op, Program, Tensor};
 use crate::{Error, Result};
 
 /// The head decides each token directly, and suffers most from few bits.
@@ -30,11 +30,7 @@ pub fn quantise(program: &mut Program, element: Element) -> Result<()> {
 
 /// Routers stay as they are, since a small error there picks another expert.
 fn products(program: &mut Program) -> impl Iterator<Item = &mut Linear> {
-    program
-        .ops
-        .iter_mut()
-        .flat_map(Op::linears_mut)
-        .filter(|linear| linear.output != Buffer::Scores)
+    program.ops.iter_mut().flat_map(Op::linears_mut).filter(|linear| !linear.is_router())
 }
 
 /// The embedding and the head stay as they are.

@@ -52,7 +52,7 @@ pub enum Input {
 pub enum Output {
     /// One pick for each of the last positions. None at all only fills the cache.
     Picks(Vec<Pick>),
-    /// The residual stream at every position, from a program that has no head.
+    /// The residual stream at every position, from a program that has no head and no pool.
     Hidden,
     /// One vector, from a program that ends in a pool.
     Pooled,
@@ -123,6 +123,13 @@ impl Limits {
             cache_bytes,
             context,
         }
+    }
+}
+
+impl Manner {
+    /// 0 in the first text, and 1 in the second.
+    pub fn text_at(self, position: usize) -> usize {
+        self.second_text.is_some_and(|start| position >= start).into()
     }
 }
 

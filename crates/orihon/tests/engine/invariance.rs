@@ -2,7 +2,7 @@
 
 use orihon::{Device, KvType, Model, Request, Token};
 
-use super::{Whole, exactly, on_cpu, prompt};
+use super::{Whole, exactly, named, on_cpu, prompt};
 
 fn probe(seed: u32) -> Request {
     exactly(prompt(seed, 20 + 37 * (seed % 8)), 60)
@@ -38,10 +38,23 @@ fn neither_threads_nor_the_prefix_cache_change_a_bit() {
 
 #[test]
 fn mixtures_hybrids_and_windows_give_the_same_alone_in_a_crowd_and_from_the_cache() {
+    check_alone_in_a_crowd_and_cached(Device::Cpu, 16);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA H100 or H200"]
+fn cuda_mixtures_hybrids_and_windows_give_the_same_in_any_batch_when_deterministic() {
+    check_alone_in_a_crowd_and_cached(Device::Cuda(0), 64);
+}
+
+/// A snapshot lies at the last whole block that ends 8 tokens or more before its prompt.
+fn check_alone_in_a_crowd_and_cached(device: Device, block_tokens: usize) {
     for family in ["gpt_oss", "gemma4", "qwen3_5_moe"] {
-        let single = on_cpu(family).threads(1).load().unwrap();
+        let load =
+            |threads| named(family).device(device).deterministic(true).threads(threads).load();
+        let single = load(1).unwrap();
         let alone = Vec::from_iter((0..8).map(|seed| Whole::of(&single, &probe(seed))));
-        let model = on_cpu(family).threads(3).load().unwrap();
+        let model = load(3).unwrap();
         for is_warm in [false, true] {
             let answers = Vec::from_iter((0..8).map(|seed| model.generate(&probe(seed)).unwrap()));
             for (answer, alone) in answers.into_iter().map(Whole::read).zip(&alone) {
@@ -49,7 +62,7 @@ fn mixtures_hybrids_and_windows_give_the_same_alone_in_a_crowd_and_from_the_cach
                 let (length, cached) =
                     (answer.summary.prompt_tokens(), answer.summary.cached_tokens());
                 assert!(
-                    if is_warm { cached + 24 > length } else { cached == 0 },
+                    if is_warm { cached + block_tokens + 8 > length } else { cached == 0 },
                     "{family}: {cached} of {length}"
                 );
             }

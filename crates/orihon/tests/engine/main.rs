@@ -16,8 +16,12 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures").join(name)
 }
 
+fn named(name: &str) -> ModelBuilder {
+    Model::builder(fixture(name).to_str().unwrap())
+}
+
 fn on_cpu(name: &str) -> ModelBuilder {
-    Model::builder(fixture(name).to_str().unwrap()).device(Device::Cpu).threads(2)
+    named(name).device(Device::Cpu).threads(2)
 }
 
 /// All events of an answer.

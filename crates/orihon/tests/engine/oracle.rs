@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use orihon::{Device, KvType, Model, Quantization, Request, Token};
+use orihon::{Device, Engine, KvType, Model, Quantization, Request, Token};
 use serde::Deserialize;
 
-use super::{Whole, exactly, fixture, on_cpu};
+use super::{Whole, exactly, fixture, named, on_cpu};
 
 /// A GGUF file is llama.cpp's conversion of the folder of the same name.
 #[rustfmt::skip]
@@ -15,9 +15,9 @@ const FAMILIES: [&str; 9] = [
     "llama.gguf", "llama_legacy.gguf", "qwen2.gguf", "qwen3.gguf",
 ];
 
-/// Those that the GPU lacks kernels for.
+/// Those that need more ops than Llama.
 #[rustfmt::skip]
-const CPU_FAMILIES: [&str; 31] = [
+const OTHER_FAMILIES: [&str; 31] = [
     "bloom", "gpt2", "phi3", "gemma2", "gemma3_text", "gemma3", "gemma4", "gemma4_multimodal",
     "gemma4_moe", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3", "deepseek_v3_plain",
     "qwen3_5_text", "qwen3_5", "qwen3_5_moe",
@@ -25,6 +25,8 @@ const CPU_FAMILIES: [&str; 31] = [
     "gemma4_moe.gguf", "mixtral.gguf", "qwen3_moe_plain.gguf", "gpt_oss.gguf", "deepseek_v3.gguf",
     "deepseek_v3_plain.gguf", "qwen3_5_text.gguf", "qwen3_5_moe.gguf",
 ];
+
+const IN_MXFP4: [&str; 2] = ["gpt_oss_mxfp4", "gpt_oss_mxfp4.gguf"];
 
 #[derive(Deserialize)]
 pub struct Expected {
@@ -127,7 +129,7 @@ fn cuda_stays_close_to_transformers_at_the_end_of_a_long_prompt() {
 
 #[test]
 fn with_an_f32_cache_the_cpu_differs_only_by_rounding() {
-    for family in FAMILIES.into_iter().chain(CPU_FAMILIES) {
+    for family in FAMILIES.into_iter().chain(OTHER_FAMILIES) {
         let error =
             Expected::of(family).error(&on_cpu(family).kv_type(KvType::F32).load().unwrap());
         assert!(error < 2e-4, "{family}: {error}");
@@ -137,7 +139,7 @@ fn with_an_f32_cache_the_cpu_differs_only_by_rounding() {
 /// Products with MXFP4 round their input to eight bits.
 #[test]
 fn experts_in_mxfp4_are_within_the_tolerance() {
-    for family in ["gpt_oss_mxfp4", "gpt_oss_mxfp4.gguf"] {
+    for family in IN_MXFP4 {
         let expected = Expected::of(family);
         let error = expected.error(&on_cpu(family).load().unwrap());
         assert!(error < expected.tolerance, "{family}: {error}");
@@ -169,11 +171,15 @@ fn eight_bits_cost_about_as_much_as_bf16() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_is_within_twice_the_error_of_transformers_in_bf16() {
-    for family in FAMILIES {
-        let expected = Expected::of(family);
-        let error = expected.error(&on_cpu(family).device(Device::Cuda(0)).load().unwrap());
-        assert!(error < expected.tolerance, "{family}: {error}");
-    }
+    let engine = Engine::builder().device(Device::Cuda(0)).build().unwrap();
+    let all = FAMILIES.into_iter().chain(OTHER_FAMILIES).chain(IN_MXFP4);
+    let mut shares = Vec::from_iter(all.map(|family| {
+        let (expected, model) = (Expected::of(family), engine.open(named(family)).unwrap());
+        (family, expected.error(&model) / expected.tolerance)
+    }));
+    println!("{shares:.2?}");
+    shares.retain(|(_, share)| !(..1.0).contains(share));
+    assert_eq!(shares, []);
 }
 
 #[test]

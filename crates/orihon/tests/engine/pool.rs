@@ -2,18 +2,14 @@
 
 use std::fs;
 
-use orihon::{Device, Engine, EngineBuilder, ErrorKind, KvType, Model, ModelBuilder, Request};
+use orihon::{Device, Engine, EngineBuilder, ErrorKind, KvType, Model, Request};
 
-use super::{Whole, exactly, fixture, prompt};
+use super::{Whole, exactly, fixture, named, prompt};
 
 const FAMILIES: [&str; 3] = ["llama", "qwen2", "qwen3"];
 
 fn on(device: Device) -> EngineBuilder {
     Engine::builder().device(device).threads(2)
-}
-
-fn named(name: &str) -> ModelBuilder {
-    Model::builder(fixture(name).to_str().unwrap())
 }
 
 fn request(seed: u32, length: u32) -> Request {

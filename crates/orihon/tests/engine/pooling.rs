@@ -5,7 +5,13 @@ use std::fs;
 use orihon::{Device, ErrorKind, KvType, Message, Model, Request, Speculation, Task, Texts};
 use serde::Deserialize;
 
-use super::{fixture, on_cpu};
+use super::{fixture, named, on_cpu};
+
+#[rustfmt::skip]
+const FIXTURES: [&str; 8] = [
+    "bert", "xlm_roberta", "qwen3_embedding", "bert_reranker", "xlm_roberta_reranker",
+    "bert.gguf", "qwen3_embedding.gguf", "xlm_roberta_reranker.gguf",
+];
 
 #[derive(Deserialize)]
 struct Case {
@@ -16,6 +22,10 @@ struct Case {
     #[serde(default)]
     embedding: Vec<f32>,
     score: Option<f32>,
+}
+
+fn expected(name: &str) -> String {
+    format!("{}/expected.json", name.trim_end_matches(".gguf"))
 }
 
 fn cases(file: &str) -> Vec<Case> {
@@ -53,16 +63,22 @@ fn error(model: &Model, file: &str) -> f32 {
 
 #[test]
 fn with_an_f32_cache_they_differ_only_by_rounding() {
-    let folders =
-        ["bert", "xlm_roberta", "qwen3_embedding", "bert_reranker", "xlm_roberta_reranker"];
-    for name in folders.into_iter().chain([
-        "bert.gguf",
-        "qwen3_embedding.gguf",
-        "xlm_roberta_reranker.gguf",
-    ]) {
-        let file = format!("{}/expected.json", name.trim_end_matches(".gguf"));
-        let error = error(&on_cpu(name).kv_type(KvType::F32).load().unwrap(), &file);
+    for name in FIXTURES {
+        let error = error(&on_cpu(name).kv_type(KvType::F32).load().unwrap(), &expected(name));
         assert!(error < 2e-5, "{name}: {error}");
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_pools_within_twice_the_error_of_sentence_transformers_in_bf16() {
+    for name in FIXTURES {
+        let file = expected(name);
+        let all: serde_json::Value =
+            serde_json::from_slice(&fs::read(fixture(&file)).unwrap()).unwrap();
+        let limit = 2.0 * all["measured_gap"]["bfloat16"].as_f64().unwrap() as f32;
+        let error = error(&named(name).device(Device::Cuda(0)).load().unwrap(), &file);
+        assert!(error < limit, "{name}: {error}");
     }
 }
 
@@ -83,9 +99,19 @@ fn hub_models_agree_with_sentence_transformers() {
 
 #[test]
 fn a_vector_is_the_same_alone_in_a_batch_from_tokens_and_after_sleep() {
+    check_same_vectors(Device::Cpu);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA H100 or H200"]
+fn cuda_gives_the_same_vector_in_any_batch_when_deterministic() {
+    check_same_vectors(Device::Cuda(0));
+}
+
+fn check_same_vectors(device: Device) {
     for name in ["bert", "qwen3_embedding"] {
-        let (model, cases) =
-            (on_cpu(name).load().unwrap(), cases(&format!("{name}/expected.json")));
+        let model = on_cpu(name).device(device).deterministic(true).load().unwrap();
+        let cases = cases(&expected(name));
         let alone =
             Vec::from_iter(cases.iter().flat_map(|case| embed(&model, Texts::new([&case.input]))));
         model.sleep().unwrap();

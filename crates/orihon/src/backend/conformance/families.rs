@@ -16,7 +16,6 @@ const WIDTH: usize = 96;
 
 type Build<'a> = &'a dyn Fn(&mut Maker);
 
-/// It leaves out those that the backend says it lacks.
 pub fn check(backend: &dyn Backend, run: Run) {
     let plain = Routing::top(2, 5);
     let grouped = Routing {
@@ -27,14 +26,17 @@ pub fn check(backend: &dyn Backend, run: Run) {
         ..Routing::top(3, 12)
     };
     let unscaled = Routing { renormalises: false, ..plain.clone() };
-    let cases: [(&str, Build); 11] = [
+    let cases: [(&str, Build); 17] = [
         ("activations and layer norms", &activations),
         ("norms after products, and inputs for each layer", &sandwich),
         ("attention with a softcap, ALiBi, sinks and gates", &bent_attention),
         ("attention with partial RoPE, normed values and shared keys", &shared_keys),
         ("attention of an encoder", &encoder),
-        ("latent attention", &latent),
-        ("recurrent layers", &recurrent),
+        ("attention with heads of 512", &wide_heads),
+        ("latent attention", &|maker| latent(maker, [18, 24, 16, 80, 8])),
+        ("latent attention of 512 + 64", &|maker| latent(maker, [4, 16, 64, 512, 40])),
+        ("recurrent layers", &|maker| recurrent(maker, [24, 40])),
+        ("recurrent layers with keys of 128", &|maker| recurrent(maker, [128, 32])),
         ("experts", &|maker| experts(maker, &plain, None)),
         ("experts in groups, and a shared one", &|maker| experts(maker, &grouped, Some(false))),
         ("experts beside a gated one", &|maker| experts(maker, &unscaled, Some(true))),
@@ -42,16 +44,25 @@ pub fn check(backend: &dyn Backend, run: Run) {
             maker.element = Element::Quant(Quant::Mxfp4);
             experts(maker, &plain, Some(true));
         }),
+        ("experts in fp8 with scales for rows", &|maker| {
+            maker.fp8_tile = Some([1, 160]);
+            experts(maker, &plain, Some(false));
+        }),
+        ("experts in fp8 with scales for tiles", &|maker| {
+            (maker.fp8_tile, maker.program.hidden_size) = (Some([128, 128]), 656);
+            experts(maker, &Routing::top(2, 3), None);
+        }),
+        ("72 experts in groups", &|maker| {
+            maker.program.hidden_size = 32;
+            experts(maker, &Routing { groups: [8, 4], ..Routing::top(6, 72) }, None);
+        }),
     ];
     for (name, build) in cases {
-        let make = || {
+        run(name.into(), &|| {
             let mut maker = Maker::new(Element::Bf16, WIDTH);
             build(&mut maker);
-            maker
-        };
-        if backend.lacks(&make().program).is_none() {
-            run(name.into(), &|| conforms(backend, make()));
-        }
+            conforms(backend, maker)
+        });
     }
 }
 
@@ -144,8 +155,13 @@ fn encoder(maker: &mut Maker) {
     maker.program.ops.extend(maker.program.ops.clone());
 }
 
-fn latent(maker: &mut Maker) {
-    let [heads, plain, turned, rank, value_size] = [18, 24, 16, 80, 8];
+fn wide_heads(maker: &mut Maker) {
+    let group =
+        CacheGroup { layers: 1, kv_heads: 1, head_size: 512, window: None, form: Form::Keys };
+    maker.attention(Heads { query_heads: 2, group, qk_norm: true });
+}
+
+fn latent(maker: &mut Maker, [heads, plain, turned, rank, value_size]: [usize; 5]) {
     let (form, cache) = (Form::Latent { value_size: rank }, CacheLayer { group: 0, layer: 0 });
     maker.add_group(
         CacheGroup { layers: 1, kv_heads: 1, head_size: rank + turned, window: None, form },
@@ -162,14 +178,14 @@ fn latent(maker: &mut Maker) {
     maker.program.ops.extend([
         Op::PerHead(PerHead { input: Inner, weights: keys, carried: turned, output: Qkv }),
         Op::RopeAndStore(store),
-        Op::Attend(Attend::new(heads, 0.15, cache)),
+        Op::Attend(Attend::new(heads, 1.35 / (rank as f32).sqrt(), cache)),
         Op::PerHead(PerHead { input: Attended, weights: values, carried: 0, output: Inner }),
     ]);
     maker.add_back(Inner, heads * value_size, false);
 }
 
-fn recurrent(maker: &mut Maker) {
-    let [key_heads, heads, head_size, value_size] = [2, 4, 24, 40];
+fn recurrent(maker: &mut Maker, [head_size, value_size]: [usize; 2]) {
+    let [key_heads, heads] = [2, 4];
     let width = 2 * key_heads * head_size + heads * value_size;
     let form = Form::State { value_size, history: 3 * width };
     maker.add_group(CacheGroup { layers: 2, kv_heads: heads, head_size, window: None, form }, 0);
@@ -203,9 +219,9 @@ fn experts(maker: &mut Maker, routing: &Routing, shared: Option<bool>) {
         (routing.scales.iter().map(|_| expert(64)).collect(), shared == Some(true));
     let shared = shared.map(|_| expert(160));
     // Rounding the router's input would choose other experts.
-    maker.element = Element::F32;
+    (maker.element, maker.fp8_tile) = (Element::F32, None);
     maker.project(&[routing.scales.len() + 1], true, Epilogue::Store, Scores);
-    let (norm, routing) = (maker.norm(WIDTH), routing.clone());
+    let (norm, routing) = (maker.norm(maker.program.hidden_size), routing.clone());
     let op = Experts { norm, routing, routed, shared, gates_shared, output: Hidden };
     maker.program.ops.push(Op::Experts(op.into()));
 }

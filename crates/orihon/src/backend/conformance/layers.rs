@@ -44,6 +44,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
     }
     run("stacked product of mixed formats".into(), &|| stacked(backend));
     run("stacked product of quantised formats".into(), &|| stacked_quants(backend));
+    run("stacked product that ends unquantised".into(), &|| wide_ending(backend));
     run("gated product, reordered inputs".into(), &|| reordered(backend));
     for (name, tile) in [("rows", [1, 384]), ("tiles", [128, 128])] {
         run(format!("gated product, fp8 with scales for {name}"), &|| in_fp8(backend, tile));
@@ -200,6 +201,22 @@ fn stacked_quants(backend: &dyn Backend) -> Verdict {
         linear.weights[3] = last;
     }
     maker.add_back(Buffer::Inner, 256, true);
+    products(backend, maker)
+}
+
+/// After another product, whose norm it may share.
+fn wide_ending(backend: &dyn Backend) -> Verdict {
+    let mut maker = Maker::new(Element::Quant(Quant::Q4_0), 128);
+    for _ in 0..2 {
+        maker.project(&[96, 32], false, Epilogue::Store, Buffer::Inner);
+        let quantised = std::mem::replace(&mut maker.element, Element::F32);
+        let small = [12, 20].map(|rows| maker.tensor(rows, 128, 0.1));
+        if let Some(Op::Linear(linear)) = maker.program.ops.last_mut() {
+            linear.weights.extend(small);
+        }
+        maker.element = quantised;
+        maker.add_back(Buffer::Inner, 160, false);
+    }
     products(backend, maker)
 }
 

@@ -177,8 +177,27 @@ struct Eight {
     *(uint4*)to = {Format::pack(at[0], at[1]), Format::pack(at[2], at[3]),
                    Format::pack(at[4], at[5]), Format::pack(at[6], at[7])};
   }
+  // In f32 or in 16 bits, from number `index` on.
+  template <class Format> static DEVICE Eight read(const char* numbers, u64 index) {
+    if constexpr (same<Format, F32>) return load((const float*)numbers + index);
+    else return load<Format>((const u16*)numbers + index);
+  }
+  template <class Format> DEVICE void write(char* numbers, u64 index) const {
+    auto four = [&](int i) {
+      return Fp8::pack(at[i], at[i + 1]) | Fp8::pack(at[i + 2], at[i + 3]) << 16;
+    };
+    if constexpr (same<Format, F32>) store((float*)numbers + index);
+    else if constexpr (same<Format, Fp8>) *(uint2*)(numbers + index) = {four(0), four(4)};
+    else store<Format>((u16*)numbers + index);
+  }
   DEVICE void add(const Eight& other) {
     for (int i = 0; i < 8; i++) at[i] += other.at[i];
+  }
+  // Stores them times `scale`, or adds that.
+  DEVICE void put(float* to, float scale, bool adds) const {
+    Eight sums = adds ? load(to) : Eight{};
+    for (int i = 0; i < 8; i++) sums.at[i] = fmaf(at[i], scale, sums.at[i]);
+    sums.store(to);
   }
 };
 
@@ -217,7 +236,9 @@ DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-DEVICE float silu(float x) { return x * fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
+DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
+
+DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // Says what the L2 cache should evict first: the lines that a load brings, or as usual the oldest.
 DEVICE u64 eviction_policy(bool own_lines) {
@@ -235,7 +256,8 @@ template <int LATEST> DEVICE void await_loads() {
 }
 
 // A kernel whose spec is `early` starts while the one before it still runs. Until `await_earlier`
-// it may only read what no kernel writes. At least one of its threads has to call that.
+// it may only read what no kernel writes, or what an earlier one had waited for before it called
+// `let_next_start`. At least one of its threads has to wait.
 DEVICE void await_earlier() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

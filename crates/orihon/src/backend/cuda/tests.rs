@@ -22,28 +22,39 @@ fn reported(log: &str, entry: &str, unit: &str) -> usize {
     before.map_or(0, |(before, _)| before.split_whitespace().last().unwrap().parse().unwrap())
 }
 
-pub fn compile_for_each_target(specs: impl Fn(Target) -> Vec<Spec>) {
-    let nvrtc = Nvrtc::find().expect("NVRTC is installed");
-    for target in TARGETS {
-        let architecture = target.architecture();
-        for spec in specs(target) {
-            let compiled = nvrtc.compile(&spec, &architecture);
-            let log = compiled.unwrap_or_else(|error| panic!("{error}")).log;
-            let fixed = reported(&log, spec.entry, "bytes smem");
-            println!(
-                "{architecture} {}: {} registers, {} spilled, {fixed} + {} shared",
-                spec.entry,
-                reported(&log, spec.entry, "registers"),
-                reported(&log, spec.entry, "bytes spill stores"),
-                spec.shared_bytes
-            );
-            // The assembler only informs of a wgmma that it had to serialise.
-            assert!(!log.contains("warning") && !log.contains("Performance Loss"), "{log}");
-            assert!(spec.entry != "sample" || fixed > 0, "the report was misread: {log}");
-            let fits = fixed + spec.shared_bytes <= target.shared_bytes;
-            assert!(fits, "{} on {architecture}", spec.entry);
-        }
+/// Prints what the kernel uses, and says what is wrong with it.
+fn fault(nvrtc: &Nvrtc, spec: &Spec, target: Target) -> Option<String> {
+    let architecture = target.architecture();
+    let log = match nvrtc.compile(spec, &architecture) {
+        Ok(compiled) => compiled.log,
+        Err(error) => return Some(error.to_string()),
+    };
+    let fixed = reported(&log, spec.entry, "bytes smem");
+    println!(
+        "{architecture} {}: {} registers, {} spilled, {fixed} + {} shared",
+        spec.entry,
+        reported(&log, spec.entry, "registers"),
+        reported(&log, spec.entry, "bytes spill stores"),
+        spec.shared_bytes
+    );
+    assert!(spec.entry != "sample" || fixed > 0, "the report was misread: {log}");
+    if fixed + spec.shared_bytes > target.shared_bytes {
+        return Some(format!("{} has too much shared memory for {architecture}", spec.entry));
     }
+    // The assembler only informs of a wgmma that it had to serialise.
+    (log.contains("warning") || log.contains("Performance Loss")).then_some(log)
+}
+
+pub fn compile_for_each_target(specs: impl Fn(Target) -> Vec<Spec> + Sync) {
+    let nvrtc = Nvrtc::find().expect("NVRTC is installed");
+    let faults_of = |target| {
+        Vec::from_iter(specs(target).iter().filter_map(|spec| fault(&nvrtc, spec, target)))
+    };
+    let faults = std::thread::scope(|scope| {
+        let compilers = TARGETS.map(|target| scope.spawn(move || faults_of(target)));
+        compilers.map(|compiler| compiler.join().unwrap()).concat()
+    });
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 #[test]

@@ -182,10 +182,10 @@ impl Op {
 }
 
 impl Program {
-    /// The most values that any op puts in a row of `buffer`.
-    pub fn width(&self, buffer: Buffer) -> usize {
+    /// The buffer that an op fills, and the values that it puts in a row there.
+    pub fn output(&self, op: &Op) -> Option<(Buffer, usize)> {
         let mixed = |heads: usize, cache: CacheLayer| heads * self.groups[cache.group].value_size();
-        let written = self.ops.iter().filter_map(|op| match op {
+        match op {
             Op::Linear(op) => Some((op.output, op.output_width())),
             Op::PerHead(op) => Some((op.output, op.weights.len() * op.output_size())),
             Op::Experts(op) => Some((op.output, self.hidden_size)),
@@ -194,7 +194,12 @@ impl Program {
                 Some((Buffer::Attended, mixed(self.groups[op.cache.group].kv_heads, op.cache)))
             }
             _ => None,
-        });
+        }
+    }
+
+    /// The most values that any op puts in a row of `buffer`.
+    pub fn width(&self, buffer: Buffer) -> usize {
+        let written = self.ops.iter().filter_map(|op| self.output(op));
         let least = if buffer == Buffer::Hidden { self.hidden_size } else { 0 };
         written.filter(|(output, _)| *output == buffer).fold(least, |most, own| most.max(own.1))
     }

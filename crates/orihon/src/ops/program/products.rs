@@ -96,6 +96,11 @@ impl Linear {
         self.weights.iter().map(|weight| weight.rows).sum()
     }
 
+    /// Whether it scores experts. It then reads `Hidden`, under an RMS norm.
+    pub fn is_router(&self) -> bool {
+        self.output == Buffer::Scores
+    }
+
     pub fn output_width(&self) -> usize {
         self.rows() / self.epilogue.factors()
     }
@@ -105,6 +110,14 @@ impl Epilogue {
     /// The rows of weights that go into one output.
     pub fn factors(self) -> usize {
         if let Self::Gate(_) = self { 2 } else { 1 }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn activation(self) -> Option<Activation> {
+        match self {
+            Self::Store | Self::Add => None,
+            Self::Activate(own) | Self::Gate(own) | Self::GateLayerInput(own, _) => Some(own),
+        }
     }
 }
 

@@ -236,10 +236,7 @@ fn embed<S: Simd>(
                 unreachable!("a program with a table takes tokens")
             }
             (Lookup::Position, _) => position,
-            (Lookup::Text, _) => {
-                let is_second = entry.manner.second_text.is_some_and(|start| position >= start);
-                usize::from(is_second).min(table.rows - 1)
-            }
+            (Lookup::Text, _) => entry.manner.text_at(position).min(table.rows - 1),
         })
     });
     let (looked_up, output) = (Vec::from_iter(looked_up), output.share());

@@ -2,22 +2,37 @@
 
 use std::sync::Arc;
 
-use super::Setting;
-use super::buffers::{Buffers, STEP_ENTRIES, STEP_ROWS};
+use super::buffers::{Buffers, STEP_ENTRIES};
 use super::cache::{Cache, Shape};
+use super::design::{Loading, Setting};
+use super::rowwise::Gates;
 use crate::Result;
+use crate::backend::cuda::Target;
 use crate::backend::cuda::attention::{Launch, Route, Work};
-use crate::backend::cuda::kernel::{Kernel, Kernels};
+use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::upload::{Upload, Uploaded};
 use crate::backend::library::Inputs;
-use crate::device::cuda::{DeviceBuffer, Gpu, Stream};
-use crate::ops::attention::{Operands, Place, Sequence, Variant, View};
-use crate::ops::{Attend, Buffer, Step};
+use crate::device::cuda::{DeviceBuffer, Stream};
+use crate::ops::attention::{DataType, Operands, Place, Sequence, Variant, View};
+use crate::ops::{self, Buffer, CacheLayer, Step};
 
 pub struct Attention {
     route: Route,
     /// One for each of the route's paths.
     legs: Vec<Leg>,
+    /// That the buffers have.
+    rows: usize,
+}
+
+/// One layer's part in it.
+pub struct Attend {
+    pub cache: CacheLayer,
+    scale: f32,
+    slopes: Option<DeviceBuffer>,
+    sinks: Option<DeviceBuffer>,
+    gates: Option<Gates>,
+    /// Of the rows that hold the queries.
+    stride: usize,
 }
 
 struct Leg {
@@ -26,25 +41,50 @@ struct Leg {
     counters: DeviceBuffer,
 }
 
-pub fn route(shape: &Shape, setting: Setting) -> Route {
-    Route { one_path: setting.deterministic, ..Route::new(shape.variant(), setting.target) }
+pub fn route(shape: &Shape, Setting { target, deterministic, .. }: Setting) -> Route {
+    let variant = shape.variant();
+    // Hopper's kernel for latents splits keys in prefill too.
+    let on_hopper = target.on_hopper && !(deterministic && variant.latent);
+    Route { one_path: deterministic, ..Route::new(variant, Target { on_hopper, ..target }) }
 }
 
-/// The work whose memory is enough for any step.
-pub fn largest_work(route: &Route) -> [Work; 2] {
-    route.plan(&[], Some(STEP_ENTRIES), &mut Upload::default())
+/// For each path, the work whose memory is enough for any step.
+fn largest_work(route: &Route) -> [Work; 2] {
+    route.paths.each_ref().map(|path| path.plan(&[], Some(STEP_ENTRIES), &mut Upload::default()))
+}
+
+impl Attend {
+    /// Of op number `index`.
+    pub fn new(loading: Loading, index: usize, op: &ops::Attend) -> Result<Self> {
+        let group = loading.design.program.groups[op.cache.group];
+        let gates_start = (op.query_heads + 2 * group.kv_heads) * group.head_size;
+        Ok(Self {
+            cache: op.cache,
+            scale: op.scale,
+            slopes: loading.vector(op.slopes.as_deref().unwrap_or_default())?,
+            sinks: loading.vector(op.sinks.as_deref().unwrap_or_default())?,
+            gates: op.gated.then(|| Gates::new(loading, index, Buffer::Qkv, gates_start)),
+            stride: loading.design.stride(index, Buffer::Qkv),
+        })
+    }
 }
 
 impl Attention {
-    pub fn new(gpu: &Gpu, stream: &Stream, kernels: &Kernels, route: Route) -> Result<Self> {
+    pub fn bytes(shape: &Shape, setting: Setting) -> usize {
+        let works = largest_work(&route(shape, setting));
+        works.iter().map(|work| work.scratch_bytes + work.counter_bytes).sum()
+    }
+
+    pub fn new(loading: Loading, shape: &Shape) -> Result<Self> {
+        let (setting, route) = (loading.design.setting, route(shape, loading.design.setting));
         let legs = route.paths.iter().zip(largest_work(&route)).map(|(path, work)| {
             Ok(Leg {
-                kernels: kernels.load(&path.specs())?,
-                scratch: DeviceBuffer::new(gpu, work.scratch_bytes)?,
-                counters: stream.buffer_of(&vec![0u8; work.counter_bytes])?,
+                kernels: loading.kernels.load(&path.specs())?,
+                scratch: DeviceBuffer::new(loading.gpu, work.scratch_bytes)?,
+                counters: loading.stream.buffer_of(&vec![0u8; work.counter_bytes])?,
             })
         });
-        Ok(Self { legs: legs.collect::<Result<_>>()?, route })
+        Ok(Self { legs: legs.collect::<Result<_>>()?, route, rows: setting.rows })
     }
 
     /// Adds the step's tables and items to `upload`. With `room`, the work depends on that alone.
@@ -69,37 +109,41 @@ impl Attention {
     }
 
     /// # Safety
-    /// `upload` holds what `plan` made of an admitted step, whose blocks are committed.
+    /// `upload` holds what `plan` made of an admitted step of at most `rows`, whose blocks are
+    /// committed.
     pub unsafe fn launch(
         &self,
         stream: &Stream,
         op: &Attend,
-        cache: &Cache,
-        buffers: &Buffers,
-        upload: Uploaded,
-        works: [Work; 2],
+        (buffers, cache): (&Buffers, &Cache),
+        (upload, works): (Uploaded, [Work; 2]),
+        rows: usize,
     ) -> Result<()> {
         let variant = &Variant { scale: op.scale, ..self.route.variant };
-        let rows = |buffer, data_type, heads| {
-            let shape = [1, STEP_ROWS, heads, variant.key_size];
-            let mut view = View::dense(Place::Cuda, buffers.of(buffer), data_type, shape);
-            view.shape[2] = variant.query_heads;
-            view
+        let heads = |buffer, data_type, size| {
+            let shape = [1, self.rows, variant.query_heads, size];
+            View::dense(Place::Cuda, buffers.of(buffer), data_type, shape)
         };
+        let by_head = |values: &DeviceBuffer| {
+            View::dense(
+                Place::Cuda,
+                values.address(),
+                DataType::F32,
+                [1, 1, 1, variant.query_heads],
+            )
+        };
+        let mut queries = heads(Buffer::Qkv, variant.query_type, variant.key_size);
+        queries.strides[1] = op.stride * variant.query_type.bytes();
         let [keys, values] = cache.views(op.cache.layer);
         let operands = &Operands {
-            queries: rows(
-                Buffer::Qkv,
-                variant.query_type,
-                variant.query_heads + 2 * variant.kv_heads,
-            ),
+            queries,
             keys,
             values,
-            output: rows(Buffer::Attended, variant.output_type, variant.query_heads),
+            output: heads(Buffer::Attended, variant.output_type, variant.value_size),
             log_sums: None,
             mask: None,
-            slopes: None,
-            sinks: None,
+            slopes: op.slopes.as_ref().map(by_head),
+            sinks: op.sinks.as_ref().map(by_head),
         };
         let legs = self.route.paths.iter().zip(&self.legs).zip(works);
         for ((path, leg), work) in legs.filter(|(_, work)| work.items.count > 0) {
@@ -117,6 +161,10 @@ impl Attention {
             // SAFETY: the caller's promise, and `plan` checked the scratch memory.
             unsafe { path.launch(&launch) }?;
         }
-        Ok(())
+        let shape = [rows, variant.query_heads * variant.value_size];
+        // SAFETY: the caller's promise.
+        op.gates
+            .iter()
+            .try_for_each(|own| unsafe { own.launch(stream, buffers, Buffer::Attended, shape) })
     }
 }

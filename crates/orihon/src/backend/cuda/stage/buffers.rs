@@ -1,16 +1,17 @@
 //! The activations of a step. They are allocated once, so captured graphs stay valid.
 
+use super::design::{Design, Loading};
+use super::linear::{Outline, Role};
 use crate::Result;
-use crate::backend::cuda::Target;
-use crate::device::cuda::{Address, DeviceBuffer, Gpu};
-use crate::ops::{Buffer, Op, Program};
+use crate::device::cuda::{Address, DeviceBuffer};
+use crate::ops::{Buffer, Program};
 
 pub const STEP_ROWS: usize = 4096;
 pub const STEP_ENTRIES: usize = 1024;
 
 pub struct Buffers {
-    /// By [`Buffer`]. `Hidden` is f32, and the others have the weights' format.
-    named: [DeviceBuffer; 4],
+    /// By [`Buffer`], in the formats of [`Design::format_of`].
+    named: [DeviceBuffer; Buffer::ALL.len()],
     /// A product's input, and in FP8 the scale of each row.
     pub prepared: DeviceBuffer,
     pub scales: DeviceBuffer,
@@ -22,26 +23,37 @@ pub struct Buffers {
     pub sampled: DeviceBuffer,
 }
 
+/// An encoder's step holds a whole text. A product reads rows up to a multiple of 256.
+pub fn step_rows(program: &Program, context: usize) -> usize {
+    if program.is_encoder() { STEP_ROWS.max(context.next_multiple_of(256)) } else { STEP_ROWS }
+}
+
 impl Buffers {
-    pub fn sizes(program: &Program, target: Target) -> [usize; 9] {
-        let [hidden, qkv, attended, inner, ..] = Buffer::ALL.map(|buffer| program.width(buffer));
-        let gates = program.ops.iter().fold(0, |widest, op| match op {
-            Op::Linear(linear) if linear.epilogue.factors() > 1 && !target.on_hopper => {
-                linear.rows().max(widest)
-            }
-            _ => widest,
-        });
-        let widest = hidden.max(attended).max(inner);
-        [4 * hidden, 2 * qkv, 2 * attended, 2 * inner, 2 * widest, 4, 2 * gates, 4, 4]
-            .map(|row| row * STEP_ROWS)
+    fn named_sizes(design: Design) -> [usize; Buffer::ALL.len()] {
+        let row = |buffer| design.program.width(buffer) * design.format_of(buffer).bytes();
+        Buffer::ALL.map(|buffer| row(buffer) * design.setting.rows)
     }
 
-    pub fn new(gpu: &Gpu, program: &Program, target: Target) -> Result<Self> {
-        let [hidden, qkv, attended, inner, prepared, scales, gates, tokens, sampled] =
-            Self::sizes(program, target).map(|bytes| DeviceBuffer::new(gpu, bytes));
-        let named = [hidden?, qkv?, attended?, inner?];
-        let (prepared, scales, gates) = (prepared?, scales?, gates?);
-        Ok(Self { named, prepared, scales, gates, tokens: tokens?, sampled: sampled? })
+    fn other_sizes(design: Design) -> [usize; 5] {
+        let (mut prepared, mut gates) = (0, 0);
+        for outline in Outline::all(design).filter(|own| own.role != Role::Experts) {
+            prepared = outline.treatment.width.max(prepared);
+            if outline.gates() && !design.setting.target.on_hopper {
+                gates = outline.height().max(gates);
+            }
+        }
+        [2 * prepared, 4, 2 * gates, 4, 4].map(|row| row * design.setting.rows)
+    }
+
+    pub fn bytes(design: Design) -> usize {
+        Self::named_sizes(design).into_iter().chain(Self::other_sizes(design)).sum()
+    }
+
+    pub fn new(loading: Loading) -> Result<Self> {
+        let named = loading.buffers(Self::named_sizes(loading.design))?;
+        let [prepared, scales, gates, tokens, sampled] =
+            loading.buffers(Self::other_sizes(loading.design))?;
+        Ok(Self { named, prepared, scales, gates, tokens, sampled })
     }
 
     pub fn of(&self, buffer: Buffer) -> Address {

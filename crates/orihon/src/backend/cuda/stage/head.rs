@@ -5,12 +5,14 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 
 use super::buffers::{self, Buffers, STEP_ROWS};
-use super::kernel::{Kernel, Kernels, Spec};
-use super::linear::{Multiplier, Product};
-use super::product::{Epilogue, Results};
+use super::design::Loading;
+use super::kernel::{Kernel, Spec};
+use super::linear::{Outline, Product};
+use super::multiplier::Multiplier;
+use super::preparation::Rows;
 use super::upload::{Upload, Uploaded};
 use crate::Result;
-use crate::device::cuda::{Address, DeviceBuffer, Gpu, Stream};
+use crate::device::cuda::{Address, DeviceBuffer, Stream};
 use crate::ops::{self, Buffer, Input, MAX_TOP_LOGPROBS, Pick, Picked, Selection, Step};
 
 /// Logits are large, so no more rows than this have them at a time.
@@ -61,6 +63,7 @@ struct Arguments {
     stride: i32,
     width: i32,
     vocabulary: i32,
+    softcap: f32,
 }
 
 pub struct Head {
@@ -69,6 +72,7 @@ pub struct Head {
     width: usize,
     stride: usize,
     pub vocabulary: usize,
+    softcap: Option<f32>,
     kernel: Arc<Kernel>,
     /// The logits, and the sampler's two rows of scratch for each.
     rows: [DeviceBuffer; 3],
@@ -97,22 +101,16 @@ impl Head {
         3 * 4 * LOGIT_ROWS * stride(head) + STEP_ROWS * size_of::<PickedRecord>()
     }
 
-    pub fn new(
-        gpu: &Gpu,
-        stream: &Stream,
-        kernels: &Kernels,
-        head: &ops::Head,
-        product: Product,
-    ) -> Result<Self> {
-        let rows = || DeviceBuffer::new(gpu, 4 * LOGIT_ROWS * stride(head));
+    pub fn new(loading: Loading, head: &ops::Head) -> Result<Self> {
         Ok(Self {
-            product,
+            product: Product::new(loading, Outline::of_head(loading.design, head))?,
             width: head.weight.rows,
             stride: stride(head),
             vocabulary: head.vocabulary,
-            kernel: kernels.get(&spec()),
-            rows: [rows()?, rows()?, rows()?],
-            results: stream.buffer_of(&vec![PickedRecord::zeroed(); STEP_ROWS])?,
+            softcap: head.softcap,
+            kernel: loading.kernels.get(&spec()),
+            rows: loading.buffers([4 * LOGIT_ROWS * stride(head); 3])?,
+            results: loading.stream.buffer_of(&vec![PickedRecord::zeroed(); STEP_ROWS])?,
         })
     }
 
@@ -140,10 +138,12 @@ impl Head {
                 stride: self.stride as i32,
                 width: self.width as i32,
                 vocabulary: self.vocabulary as i32,
+                softcap: self.softcap.unwrap_or(0.0),
             };
-            let mut results = Results::new(logits, [rows, self.width], Epilogue::Logits);
+            let mut results = self.product.results(logits, rows);
             results.stride = 4 * self.stride as u64;
-            let input = (Buffer::Hidden, upload.records(picks.rows + 4 * first));
+            let numbers = upload.records(picks.rows + 4 * first);
+            let input = Rows { numbers, ..Rows::first(buffers.of(Buffer::Hidden), rows) };
             // SAFETY: the caller's promise, and the buffers have `LOGIT_ROWS` rows.
             unsafe {
                 multiplier.multiply(stream, buffers, &self.product, input, results)?;

@@ -5,19 +5,31 @@ mod blas;
 mod body;
 mod buffers;
 mod cache;
+mod design;
+mod embedding;
+mod experts;
+mod fusion;
 mod head;
 mod host_copy;
 mod linear;
+mod multiplier;
+mod normalise;
+mod per_head;
 mod pipeline;
 mod placement;
+mod pooling;
 mod preparation;
 mod product;
 mod queue;
 mod reading;
+mod recur;
 mod requirements;
+mod rope;
 mod rowwise;
 mod steps;
 mod support;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::sync::Arc;
@@ -44,13 +56,6 @@ struct Cuda {
     discarded: host_copy::Discarded,
     /// For reading weights.
     threads: usize,
-}
-
-/// What decides a stage's kernels, apart from its program.
-#[derive(Debug, Clone, Copy)]
-struct Setting {
-    target: Target,
-    deterministic: bool,
 }
 
 pub fn open(number: usize, threads: usize) -> Result<Box<dyn Backend>> {
@@ -128,66 +133,7 @@ impl Backend for Cuda {
         10.0
     }
 
-    fn lacks(&self, program: &Program) -> Option<&'static str> {
-        support::lacking(program)
-    }
-
     fn prepare(&self, program: &Program, options: &StageOptions) -> Result<Box<dyn Stage>> {
         Ok(Box::new(steps::CudaStage::new(self, program, options)?))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::cache::Shape;
-    use super::preparation::Steps;
-    use super::product::{Packed, Packing, Storage, Tiled};
-    use super::*;
-    use crate::backend::cuda::tests::compile_for_each_target;
-    use crate::ops::Element::{Bf16, F16, Fp8};
-    use crate::ops::quant::Quant;
-    use crate::ops::{CacheGroup, Norm};
-
-    #[test]
-    #[ignore = "needs NVRTC, but no GPU"]
-    fn nvrtc_compiles_every_kernel_of_a_step() {
-        let shape = |head_size, activations, cache| {
-            let group = CacheGroup {
-                layers: 1,
-                kv_heads: 1,
-                head_size,
-                window: None,
-                form: crate::ops::Form::Keys,
-            };
-            Shape { group, query_heads: 1, activations, cache }
-        };
-        let (norm, order) = (Norm::rms(Vec::new(), 0.0), [0]);
-        let fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
-        let preparations = [
-            Steps { norm: Some(&norm), order: Some(&order), storage: Storage::Wide, width: 8192 },
-            Steps { norm: None, order: None, storage: fp8[0], width: 28672 },
-        ];
-        compile_for_each_target(|target| {
-            let mut specs = vec![head::spec(), reading::spec(Bf16)];
-            for shape in [shape(256, Bf16, Bf16), shape(40, F16, Fp8), shape(80, F16, Bf16)] {
-                let paths =
-                    attention::route(&shape, Setting { target, deterministic: false }).paths;
-                specs
-                    .extend(paths.iter().flat_map(|path| path.specs()).chain([shape.store_spec()]));
-            }
-            specs.extend([Bf16, F16].into_iter().flat_map(rowwise::specs));
-            specs.extend(preparations.iter().flat_map(|steps| steps.spec(Bf16)));
-            // Each format, and each kernel, but not each combination.
-            for (index, &quant) in Quant::ALL.iter().enumerate() {
-                specs.push(Packed::specs(Packing(quant), target)[index % 5].clone());
-            }
-            if target.on_hopper {
-                let tiled = |storage, format| Tiled::specs(storage, format).step_by(3);
-                specs.extend(Tiled::specs(Storage::Wide, DataType::Bf16));
-                specs.extend(tiled(Storage::Wide, DataType::F16));
-                specs.extend(fp8.into_iter().flat_map(|storage| tiled(storage, DataType::Bf16)));
-            }
-            specs
-        });
     }
 }

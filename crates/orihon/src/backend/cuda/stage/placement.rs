@@ -7,7 +7,7 @@ use super::product::{BAND_ROWS, Matrix, PANEL_BYTES, Packing, Storage};
 use crate::backend::cuda::Target;
 use crate::backend::shared::Matrices;
 use crate::device::cuda::Address;
-use crate::ops::{Element, Linear, Op, Program, Tensor};
+use crate::ops::{Buffer, Element, Epilogue, Linear, Lookup, Op, Program, Tensor};
 
 const ALIGNMENT: usize = 256;
 
@@ -42,10 +42,15 @@ impl Storage {
         }
     }
 
+    pub fn is_packed(self) -> bool {
+        matches!(self, Self::Packed(_))
+    }
+
     /// Of these rows, without their scales.
     pub fn bytes(self, rows: usize, columns: usize) -> usize {
         match self {
             Self::Wide => 2 * rows * columns,
+            Self::Floats => 4 * rows * columns,
             Self::Fp8 { .. } => rows * columns,
             Self::Packed(packing) => packing.bytes(rows, columns),
         }
@@ -92,18 +97,43 @@ impl Stack {
 
 impl Placement {
     pub fn new(program: &Program, target: Target) -> Self {
-        let all_f16 = program.matrices().all(|matrix| matrix.element == Element::F16);
-        let element = if all_f16 { Element::F16 } else { Element::Bf16 };
-        let mut placement = Self { element, stacks: Vec::new(), bytes: 0 };
+        let mut placement = Self { element: Element::Bf16, stacks: Vec::new(), bytes: 0 };
+        // GGUF files of any type have these in f32, and so they do not decide the element.
+        let mut small = Vec::new();
         for op in &program.ops {
             match op {
-                Op::Embed(op) => placement.add_table(&op.table, target),
-                Op::Linear(linear) => placement.add_linear(linear, target),
-                Op::Head(head) if placement.of(from_ref(&head.weight)).next().is_none() => {
-                    placement.add_table(&head.weight, target);
+                Op::Embed(op) if op.by == Lookup::Token => placement.add_table(&op.table, target),
+                Op::Embed(op) => {
+                    placement.add(Storage::Wide, from_ref(&op.table));
+                    small.push(&op.table);
                 }
+                Op::Linear(op) if op.is_router() => {
+                    placement.add(Storage::Floats, &op.weights);
+                    small.extend(&op.weights);
+                }
+                Op::Linear(op) => placement.add_linear(op, target),
+                Op::PerHead(op) => placement.add(Storage::Wide, &op.weights),
+                Op::Experts(op) => {
+                    for half in 0..2 {
+                        let all = op.routed.iter().flat_map(|expert| &expert[half].weights);
+                        placement.add_together(&Vec::from_iter(all.cloned()), target);
+                    }
+                    op.shared.iter().flatten().for_each(|own| placement.add_linear(own, target));
+                }
+                Op::Head(head) => placement.add_table(&head.weight, target),
                 _ => {}
             }
+        }
+        // An encoder normalises after every sum, so f16's digits serve it better than range.
+        let is_encoder = program.is_encoder();
+        let suits = |element| element == Element::F16 || (is_encoder && element == Element::F32);
+        let mut others = program.matrices().filter(|matrix| !suits(matrix.element));
+        // Nothing in training kept a result small if a norm follows it, and Gemma's outgrow f16.
+        let is_unbounded = |op: &Op| matches!(op, Op::Normalise(op) if op.input == Buffer::Branch);
+        if !program.ops.iter().any(is_unbounded)
+            && others.all(|matrix| small.iter().any(|own| Arc::ptr_eq(own, matrix)))
+        {
+            placement.element = Element::F16;
         }
         placement
     }
@@ -142,7 +172,14 @@ impl Placement {
         wide.flat_map(|stack| &stack.tensors).map(|tensor| &**tensor).find(differs)
     }
 
+    /// Does nothing if an earlier op has the same weights.
     fn add(&mut self, storage: Storage, tensors: &[Arc<Tensor>]) {
+        if self.of(&tensors[..1]).next().is_none() {
+            self.push(storage, tensors);
+        }
+    }
+
+    fn push(&mut self, storage: Storage, tensors: &[Arc<Tensor>]) {
         let offset = self.bytes.next_multiple_of(ALIGNMENT);
         let stack = Stack { storage, tensors: tensors.to_vec(), offset };
         self.bytes = stack.end();
@@ -150,23 +187,37 @@ impl Placement {
     }
 
     fn add_table(&mut self, table: &Arc<Tensor>, target: Target) {
-        let packed = Some(Storage::of(table, target)).filter(|s| matches!(s, Storage::Packed(_)));
+        let packed = Some(Storage::of(table, target)).filter(|own| own.is_packed());
         self.add(packed.unwrap_or(Storage::Wide), from_ref(table));
     }
 
-    /// Only packed matrices can be multiplied apart, and then not those of a gate.
+    /// Packed matrices can be multiplied apart, unless they are a gate's. Wide ones may end such a
+    /// stack where cuBLASLt can write their columns, since Qwen3.5 keeps two unquantised.
     fn add_linear(&mut self, linear: &Linear, target: Target) {
-        let storage = |tensor: &Arc<Tensor>| Storage::of(tensor, target);
-        let (weights, first) = (&linear.weights, storage(&linear.weights[0]));
-        let is_packed =
-            |t: &Arc<Tensor>| matches!(storage(t), Storage::Packed(_)) && t.rows.is_multiple_of(8);
-        if weights.iter().all(is_packed) && linear.epilogue.factors() == 1 {
+        let (storage, weights) =
+            (|tensor: &Arc<Tensor>| Storage::of(tensor, target), &linear.weights);
+        let is_packed = |t: &&Arc<Tensor>| storage(t).is_packed() && t.rows.is_multiple_of(8);
+        let (packed, rest) = weights.split_at(weights.iter().take_while(is_packed).count());
+        let column: usize = packed.iter().map(|tensor| tensor.rows).sum();
+        let can_end = (linear.epilogue, &linear.bias) == (Epilogue::Store, &None)
+            && (2 * column).is_multiple_of(ALIGNMENT);
+        if packed.is_empty() || linear.epilogue.factors() > 1 || !(rest.is_empty() || can_end) {
+            self.add_together(weights, target);
+        } else if self.of(weights).next().is_none() {
             let joins = |a: &Arc<Tensor>, b: &_| {
                 storage(a) == storage(b) && a.rows.is_multiple_of(BAND_ROWS)
             };
-            return weights.chunk_by(joins).for_each(|run| self.add(storage(&run[0]), run));
+            packed.chunk_by(joins).for_each(|run| self.push(storage(&run[0]), run));
+            if !rest.is_empty() {
+                self.push(Storage::Wide, rest);
+            }
         }
-        let alike = weights.iter().all(|t| storage(t) == first && t.rows.is_multiple_of(8));
-        self.add(if alike { first } else { Storage::Wide }, weights);
+    }
+
+    /// In one form, which is their own if they agree on it.
+    fn add_together(&mut self, tensors: &[Arc<Tensor>], target: Target) {
+        let first = Storage::of(&tensors[0], target);
+        let keeps = |t: &Arc<Tensor>| Storage::of(t, target) == first && t.rows.is_multiple_of(8);
+        self.add(if tensors.iter().all(keeps) { first } else { Storage::Wide }, tensors);
     }
 }

@@ -1,35 +1,66 @@
-//! Launches `prepare.cu`, for the products whose input needs it.
+//! Launches `prepare.cu`: for the products whose input needs it, and for norms on their own.
 
 use std::sync::Arc;
 
-use super::buffers::Buffers;
-use super::data_type;
-use super::kernel::{Kernel, Kernels, Spec};
-use super::product::{Inputs, Storage};
+use super::design::{Design, Loading, address};
+use super::kernel::{Kernel, Spec};
+use super::product::Inputs;
 use crate::Result;
 use crate::device::cuda::{Address, DeviceBuffer, Stream};
+use crate::ops;
 use crate::ops::attention::DataType;
-use crate::ops::{self, Element};
+
+pub const CHOICES: &str = include_str!("choices.cuh");
 
 pub struct Norm {
     pub weight: DeviceBuffer,
+    bias: Option<DeviceBuffer>,
     pub epsilon: f32,
 }
 
-/// What has to be done to a product's input.
+/// What has to be done to some rows.
 #[derive(Clone, Copy)]
-pub struct Steps<'a> {
+pub struct Treatment<'a> {
+    pub input: DataType,
+    pub output: DataType,
+    pub width: usize,
     pub norm: Option<&'a ops::Norm>,
     pub order: Option<&'a [u32]>,
-    pub storage: Storage,
-    pub width: usize,
+    pub adds: bool,
+    pub scatters: bool,
+    /// Multiplies the output last.
+    pub gain: f32,
 }
 
 pub struct Preparation {
     kernel: Arc<Kernel>,
     norm: Option<Norm>,
     order: Option<DeviceBuffer>,
-    in_fp8: bool,
+    /// Whether it only takes an RMS norm from f32 to 16 bits.
+    is_plain: bool,
+    width: usize,
+    gain: f32,
+}
+
+/// The rows that a preparation reads.
+#[derive(Clone, Copy, Default)]
+pub struct Rows {
+    pub start: Address,
+    pub count: usize,
+    /// Zero for the first rows, or else a list of their numbers.
+    pub numbers: Address,
+    /// For a preparation that scatters.
+    pub choices: Choices,
+}
+
+/// As in `choices.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Choices {
+    pub of_rows: Address,
+    pub starts: Address,
+    pub live: Address,
+    pub chosen: u32,
 }
 
 #[repr(C)]
@@ -37,86 +68,106 @@ struct Arguments {
     input: Address,
     rows: Address,
     weight: Address,
+    bias: Address,
     order: Address,
     output: Address,
     scales: Address,
-    width: i32,
+    choices: Choices,
+    width: u32,
     epsilon: f32,
+    gain: f32,
 }
 
 impl Norm {
-    pub fn new(stream: &Stream, norm: &ops::Norm) -> Result<Self> {
-        Ok(Self { weight: stream.buffer_of(&norm.weight)?, epsilon: norm.epsilon })
+    pub fn new(loading: Loading, norm: &ops::Norm) -> Result<Self> {
+        Ok(Self {
+            weight: loading.stream.buffer_of(&norm.weight)?,
+            bias: loading.vector(norm.bias.as_deref().unwrap_or_default())?,
+            epsilon: norm.epsilon,
+        })
     }
 }
 
-impl Steps<'_> {
-    fn in_fp8(&self) -> bool {
-        matches!(self.storage, Storage::Fp8 { .. })
+impl Rows {
+    pub fn first(start: Address, count: usize) -> Self {
+        Self { start, count, ..Self::default() }
+    }
+}
+
+impl<'a> Treatment<'a> {
+    /// It only changes the format.
+    pub fn new(input: DataType, output: DataType, width: usize) -> Self {
+        let (norm, order, adds, scatters) = Default::default();
+        Self { input, output, width, norm, order, adds, scatters, gain: 1.0 }
+    }
+
+    /// Each run of the op's input counts as a row.
+    pub fn of_norm(design: Design, op: &'a ops::Normalise) -> Self {
+        let [input, output] = [op.input, op.output].map(|buffer| design.format_of(buffer));
+        let plain = Self::new(input, output, op.norm.weight.len());
+        Self { norm: Some(&op.norm), adds: op.input != op.output, gain: op.scale, ..plain }
+    }
+
+    fn centres(&self) -> bool {
+        self.norm.is_some_and(|norm| norm.bias.is_some())
     }
 
     /// `None` if there is nothing to do.
-    pub fn spec(&self, element: Element) -> Option<Spec> {
-        let (format, in_fp8) = (data_type(element), self.in_fp8());
+    pub fn spec(&self) -> Option<Spec> {
         let threads = if self.width <= 4096 { 256 } else { 512 };
-        (self.norm.is_some() || self.order.is_some() || in_fp8).then(|| {
-            Spec::new(&[include_str!("prepare.cu")], "prepare", threads)
+        (self.norm.is_some() || self.order.is_some() || self.input != self.output).then(|| {
+            Spec::new(&[CHOICES, include_str!("prepare.cu")], "prepare", threads)
                 .define("RUNS", self.width.div_ceil(8 * threads))
-                .format("FORMAT", format)
-                .format("OPERAND", if in_fp8 { DataType::Fp8 } else { format })
+                .format("INPUT", self.input)
+                .format("OUTPUT", self.output)
                 .define("NORMS", self.norm.is_some())
+                .define("CENTRES", self.centres())
                 .define("ORDERS", self.order.is_some())
+                .define("ADDS", self.adds)
+                .define("SCATTERS", self.scatters)
                 .early()
         })
     }
 }
 
 impl Preparation {
-    pub fn new(
-        stream: &Stream,
-        kernels: &Kernels,
-        steps: Steps,
-        element: Element,
-    ) -> Result<Option<Self>> {
-        let Some(spec) = steps.spec(element) else { return Ok(None) };
+    pub fn new(loading: Loading, treatment: Treatment) -> Result<Option<Self>> {
+        let Some(spec) = treatment.spec() else { return Ok(None) };
+        let narrows =
+            (treatment.input, treatment.output) == (DataType::F32, loading.design.format());
         Ok(Some(Self {
-            kernel: kernels.get(&spec),
-            norm: steps.norm.map(|norm| Norm::new(stream, norm)).transpose()?,
-            order: steps.order.map(|order| stream.buffer_of(order)).transpose()?,
-            in_fp8: steps.in_fp8(),
+            kernel: loading.kernels.get(&spec),
+            norm: treatment.norm.map(|norm| Norm::new(loading, norm)).transpose()?,
+            order: treatment.order.map(|order| loading.stream.buffer_of(order)).transpose()?,
+            is_plain: narrows && treatment.order.is_none() && !treatment.centres(),
+            width: treatment.width,
+            gain: treatment.gain,
         }))
     }
 
-    /// Its norm, if that is all that it does.
+    /// Its RMS norm, if that is all that it does.
     pub fn plain_norm(&self) -> Option<&Norm> {
-        self.norm.as_ref().filter(|_| self.order.is_none() && !self.in_fp8)
+        self.norm.as_ref().filter(|_| self.is_plain)
     }
 
-    /// Prepares `count` rows of `input`, in `buffers.prepared`.
-    ///
     /// # Safety
-    /// `rows` is zero for the first rows, or else holds `count` row numbers. The buffers were sized
-    /// for that many, and for this width.
-    pub unsafe fn launch(
-        &self,
-        stream: &Stream,
-        buffers: &Buffers,
-        (input, width): (Address, usize),
-        (rows, count): (Address, usize),
-    ) -> Result<Inputs> {
-        let (output, scales) = (buffers.prepared.address(), buffers.scales.address());
+    /// The rows have this width, and `to` has room for them.
+    pub unsafe fn launch(&self, stream: &Stream, rows: Rows, to: Inputs) -> Result<Inputs> {
+        let norm = self.norm.as_ref();
         let arguments = Arguments {
-            input,
-            rows,
-            weight: self.norm.as_ref().map_or(0, |norm| norm.weight.address()),
-            order: self.order.as_ref().map_or(0, DeviceBuffer::address),
-            output,
-            scales,
-            width: width as i32,
-            epsilon: self.norm.as_ref().map_or(0.0, |norm| norm.epsilon),
+            input: rows.start,
+            rows: rows.numbers,
+            weight: norm.map_or(0, |norm| norm.weight.address()),
+            bias: norm.map_or(0, |norm| address(&norm.bias)),
+            order: address(&self.order),
+            output: to.start,
+            scales: to.scales,
+            choices: rows.choices,
+            width: self.width as u32,
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            gain: self.gain,
         };
         // SAFETY: the caller's promise.
-        unsafe { self.kernel.launch(stream, [count, 1], &arguments) }?;
-        Ok(Inputs { start: output, scales })
+        unsafe { self.kernel.launch(stream, [rows.count, 1], &arguments) }.map(|()| to)
     }
 }

@@ -1,30 +1,33 @@
-// Makes rows ready for a product: normalises the residual stream if NORMS, takes the columns in
-// another order if ORDERS, and writes them in OPERAND. FP8 gets a scale for each row.
-// A block has one row, and a thread up to RUNS runs of eight. Rows are dense.
+// Makes rows ready for a product, or only normalises them. It reads them in INPUT, and writes them
+// in OUTPUT, where FP8 gets a scale for each. A block has one dense row, and a thread up to RUNS
+// runs of eight.
+//   NORMS     takes an RMS norm, or with CENTRES a layer norm
+//   ORDERS    takes the columns in another order
+//   ADDS      adds to the output, which is f32
+//   SCATTERS  writes a copy for each expert that the row has chosen
 
 struct Arguments {
   const char* input;
   const int* rows;  // which row of the input each one is, or null for its own
-  const float* weight;
+  const float *weight, *bias;
   const u32* order;
   char* output;
   float* scales;
+  Choices choices;
   int width;
   float epsilon;
+  float gain;  // multiplies the output last
 };
 
-constexpr bool IN_FP8 = same<OPERAND, Fp8>;
+constexpr bool IN_FP8 = same<OUTPUT, Fp8>;
 
-template <class Format>
-DEVICE Eight eight_from(const Arguments& a, const char* numbers, int column) {
+template <class Format> DEVICE Eight eight_from(const Arguments& a, const void* row, int column) {
   if constexpr (ORDERS) {
     Eight x;
-    for (int j = 0; j < 8; j++) x.at[j] = read<Format>(numbers, a.order[column + j]);
+    for (int j = 0; j < 8; j++) x.at[j] = read<Format>((const char*)row, a.order[column + j]);
     return x;
-  } else if constexpr (same<Format, F32>) {
-    return Eight::load((const float*)numbers + column);
   } else {
-    return Eight::load<Format>((const u16*)numbers + column);
+    return Eight::read<Format>((const char*)row, column);
   }
 }
 
@@ -35,39 +38,53 @@ template <class Take> DEVICE void for_runs(int width, Take take) {
     if (8 * (i * THREADS + threadIdx.x) < width) take(i, 8 * (i * THREADS + threadIdx.x));
 }
 
-KERNEL prepare(Arguments a) {
-  let_next_start();
-  const u64 row = a.rows ? a.rows[blockIdx.x] : blockIdx.x;
-  const char* input = a.input + row * a.width * (NORMS ? 4 : 2);
-  Eight held[RUNS] = {}, weights[RUNS] = {};
-  for_runs(NORMS ? a.width : 0, [&](int i, int column) {
-    weights[i] = eight_from<F32>(a, (const char*)a.weight, column);
-  });
-  await_earlier();
-  for_runs(a.width, [&](int i, int column) {
-    held[i] = NORMS ? eight_from<F32>(a, input, column) : eight_from<FORMAT>(a, input, column);
-  });
-  float squares = 0, largest = 0;
+DEVICE void centre(Eight (&held)[RUNS], int width) {
+  float sum = 0;
 #pragma unroll
-  for (int i = 0; i < 8 * RUNS; i++) {
-    float& x = held[i / 8].at[i % 8];
-    if (NORMS) squares += x * x, x *= weights[i / 8].at[i % 8];
-    largest = fmaxf(largest, fabsf(x));
-  }
-  float factor = NORMS ? rsqrtf(across_block(squares, Sum()) / a.width + a.epsilon) : 1;
-  if (IN_FP8) {
-    largest = fmaxf(across_block(largest, Max()), 1e-30f);
-    if (threadIdx.x == 0) a.scales[blockIdx.x] = factor * largest / 448;
-    factor = 448 / largest;
-  }
-  for_runs(a.width, [&](int i, int column) {
-    Eight& x = held[i];
-    for (float& value : x.at) value *= factor;
-    const u64 at = u64(blockIdx.x) * a.width + column;
-    auto four = [&](int j) {
-      return Fp8::pack(x.at[j], x.at[j + 1]) | Fp8::pack(x.at[j + 2], x.at[j + 3]) << 16;
-    };
-    if (IN_FP8) *(uint2*)(a.output + at) = {four(0), four(4)};
-    else x.store<FORMAT>((u16*)a.output + at);
+  for (int i = 0; i < 8 * RUNS; i++) sum += held[i / 8].at[i % 8];
+  const float mean = across_block(sum, Sum()) / width;
+  for_runs(width, [&](int i, int) {
+    for (float& x : held[i].at) x -= mean;
   });
+}
+
+KERNEL prepare(Arguments a) {
+  if (SCATTERS && blockIdx.x >= *a.choices.live) return;
+  if (!SCATTERS) let_next_start();
+  const u64 row = a.rows ? a.rows[blockIdx.x] : blockIdx.x;
+  const char* input = a.input + row * a.width * sizeof(INPUT::Stored);
+  Eight held[RUNS] = {}, weights[RUNS] = {};
+  for_runs(NORMS ? a.width : 0,
+           [&](int i, int column) { weights[i] = eight_from<F32>(a, a.weight, column); });
+  await_earlier();
+  // Only now, so that the experts' products may read their segments before they wait.
+  if (SCATTERS) let_next_start();
+  for_runs(a.width, [&](int i, int column) { held[i] = eight_from<INPUT>(a, input, column); });
+  const int own_place = SCATTERS ? a.choices.place(a.choices.own(blockIdx.x)) : 0;
+
+  if (CENTRES) centre(held, a.width);
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; NORMS && i < 8 * RUNS; i++) {
+    float& x = held[i / 8].at[i % 8];
+    squares += x * x, x *= weights[i / 8].at[i % 8];
+  }
+  const float factor = NORMS ? rsqrtf(across_block(squares, Sum()) / a.width + a.epsilon) : 1;
+  float largest = 0, gain = a.gain;
+  for_runs(a.width, [&](int i, int column) {
+    for (float& x : held[i].at) x *= factor;
+    if (CENTRES) held[i].add(eight_from<F32>(a, a.bias, column));
+    if (ADDS) held[i].add(Eight::read<F32>(a.output, row * a.width + column));
+    for (float x : held[i].at) largest = fmaxf(largest, fabsf(x));
+  });
+  if (IN_FP8) largest = fmaxf(across_block(largest, Max()), 1e-30f), gain = 448 / largest;
+#pragma unroll
+  for (int i = 0; i < 8 * RUNS; i++) held[i / 8].at[i % 8] *= gain;
+
+  for (int copy = 0; copy < (SCATTERS ? a.choices.chosen : 1); copy++) {
+    const u64 place = SCATTERS ? __shfl_sync(ALL_LANES, own_place, copy) : blockIdx.x;
+    if (IN_FP8 && threadIdx.x == 0) a.scales[place] = largest / 448;
+    for_runs(a.width,
+             [&](int i, int column) { held[i].write<OUTPUT>(a.output, place * a.width + column); });
+  }
 }

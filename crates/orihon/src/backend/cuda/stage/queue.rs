@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::buffers::STEP_ROWS;
 use super::cache::Cache;
 use super::head::PickedRecord;
 use super::kernel::Kernels;
@@ -10,7 +9,7 @@ use super::pipeline::{Pipeline, Plan};
 use super::upload::Upload;
 use super::weights::Weights;
 use crate::device::cuda::{DeviceBuffer, Event, Gpu, Graph, PinnedBuffer, Stream};
-use crate::ops::{Buffer, Input, Limits, Outcome, Output, Pick, Step};
+use crate::ops::{Buffer, Entry, Input, Limits, Outcome, Output, Pick, Step};
 use crate::{Error, Result};
 
 const FIRST_UPLOAD_BYTES: usize = 1 << 20;
@@ -30,26 +29,36 @@ pub struct Queue {
 /// The host's side of one step's copies.
 struct Transfer {
     outgoing: PinnedBuffer,
-    /// Picks from a program with a head, and otherwise hidden states.
+    /// Picks, pooled vectors or hidden states, as the program ends.
     incoming: PinnedBuffer,
     done: Event,
 }
 
 /// What to read for one entry.
 struct Expected {
+    /// Its rows of f32 among those that come back, whether it wants them or not.
     rows: usize,
-    /// For each pick, its number of logprobs. `None` for hidden states.
-    picks: Option<Vec<Option<usize>>>,
+    wanted: Wanted,
+}
+
+enum Wanted {
+    /// For each, its number of logprobs.
+    Picks(Vec<Option<usize>>),
+    Hidden,
+    Pooled,
 }
 
 impl Queue {
     pub fn new(gpu: &Gpu, pipeline: Pipeline, hidden_size: usize, limits: Limits) -> Result<Self> {
-        let row_bytes =
-            if pipeline.head.is_some() { size_of::<PickedRecord>() } else { 4 * hidden_size };
+        let most_bytes = match (&pipeline.head, &pipeline.pool) {
+            (Some(head), _) => head.results.bytes(),
+            (_, Some(pool)) => pool.vectors.bytes(),
+            _ => limits.step_rows * 4 * hidden_size,
+        };
         let transfer = |_| {
             Ok(Transfer {
                 outgoing: PinnedBuffer::new(gpu, FIRST_UPLOAD_BYTES)?,
-                incoming: PinnedBuffer::new(gpu, STEP_ROWS * row_bytes)?,
+                incoming: PinnedBuffer::new(gpu, most_bytes)?,
                 done: Event::new(gpu)?,
             })
         };
@@ -93,9 +102,12 @@ impl Queue {
         let vocabulary = self.pipeline.head.as_ref().map_or(0, |head| head.vocabulary);
         let logprobs = |pick: &Pick| pick.logprobs.map(|count| count.min(vocabulary));
         let expected = step.entries.iter().map(|entry| Expected {
-            rows: entry.rows(),
-            picks: (entry.output != Output::Hidden)
-                .then(|| entry.picks().iter().map(logprobs).collect()),
+            rows: self.returned_rows(entry),
+            wanted: match &entry.output {
+                Output::Picks(picks) => Wanted::Picks(picks.iter().map(logprobs).collect()),
+                Output::Hidden => Wanted::Hidden,
+                Output::Pooled => Wanted::Pooled,
+            },
         });
         self.in_flight.push_back((transfer, expected.collect()));
         Ok(())
@@ -137,13 +149,24 @@ impl Queue {
         Ok(())
     }
 
+    fn returned_rows(&self, entry: &Entry) -> usize {
+        match (&self.pipeline.head, &self.pipeline.pool) {
+            (Some(_), _) => 0,
+            (_, Some(_)) => 1,
+            _ => entry.rows(),
+        }
+    }
+
     /// Starts to copy the step's results.
     fn receive(&self, stream: &Stream, step: &Step, transfer: &mut Transfer) -> Result<()> {
         let pipeline = &self.pipeline;
         let picks: usize = step.entries.iter().map(|entry| entry.picks().len()).sum();
-        let (from, bytes) = match &pipeline.head {
-            Some(head) => (head.results.address(), picks * size_of::<PickedRecord>()),
-            None => (pipeline.buffers.of(Buffer::Hidden), step.rows() * 4 * self.hidden_size),
+        let rows: usize = step.entries.iter().map(|entry| self.returned_rows(entry)).sum();
+        let bytes = picks * size_of::<PickedRecord>() + rows * 4 * self.hidden_size;
+        let from = match (&pipeline.head, &pipeline.pool) {
+            (Some(head), _) => head.results.address(),
+            (_, Some(pool)) => pool.vectors.address(),
+            _ => pipeline.buffers.of(Buffer::Hidden),
         };
         // SAFETY: both buffers hold a whole step, and `incoming` is read only after `done`.
         unsafe { stream.download(from, &mut transfer.incoming.bytes_mut()[..bytes]) }?;
@@ -188,20 +211,18 @@ impl Queue {
         let mut states = incoming
             .chunks_exact(4 * self.hidden_size)
             .map(|row| bytemuck::cast_slice(row).to_vec());
-        let outcome = |Expected { rows, picks }: &Expected| match picks {
-            Some(picks) => {
-                states
-                    .by_ref()
-                    .take(if self.pipeline.head.is_some() { 0 } else { *rows })
-                    .for_each(drop);
-                Outcome::of_picks(
+        let outcome = |Expected { rows, wanted }: &Expected| {
+            let own = Vec::from_iter(states.by_ref().take(*rows));
+            match wanted {
+                Wanted::Picks(picks) => Outcome::of_picks(
                     picks
                         .iter()
                         .zip(records.by_ref())
                         .map(|(logprobs, record)| record.read(*logprobs)),
-                )
+                ),
+                Wanted::Hidden => Outcome::Hidden(own),
+                Wanted::Pooled => Outcome::of_pooled(own.concat()),
             }
-            None => Outcome::Hidden(states.by_ref().take(*rows).collect()),
         };
         expected.iter().map(outcome).collect()
     }

@@ -124,11 +124,12 @@ impl Reader {
             Storage::Wide if tensor.element == self.element => {
                 tensor.read_rows(rows.clone(), bytes)?;
             }
-            Storage::Wide => {
+            Storage::Wide | Storage::Floats => {
                 read_stored()?;
                 self.wide.resize(rows.len() * tensor.columns, 0.0);
                 tensor.element.decode(&self.stored, &mut self.wide);
-                self.element.encode(&self.wide, bytes);
+                let element = if storage == Storage::Wide { self.element } else { Element::F32 };
+                element.encode(&self.wide, bytes);
             }
             Storage::Packed(packing) => {
                 read_stored()?;

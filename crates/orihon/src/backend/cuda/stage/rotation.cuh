@@ -1,10 +1,12 @@
 // RoPE, and the place of a row's keys and values in the cache.
 //
 // A block of the cache holds, for each layer and head, `block_tokens` keys and then as many values.
+// Latents have only the keys.
 
 struct Slot {
   int position;
-  int block;  // negative for a row that only pads the step
+  int block;    // negative for a row that only pads the step
+  int is_long;  // whether its sequence takes the frequencies for long prompts
 };
 
 struct Rotation {

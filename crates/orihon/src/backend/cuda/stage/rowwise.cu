@@ -1,64 +1,72 @@
-// The kernels that stream through rows: the embedding, and the epilogues of cuBLASLt's products.
-// Rows are dense, and their widths are multiples of eight. The residual stream is f32, and all else
-// is in FORMAT.
+// The kernels that stream through rows: the epilogues of cuBLASLt's products, and gates.
+// blockIdx.x is the row, and a thread has eight of its `width` outputs. Those are dense.
 
-// A block for each row.
-struct EmbedArguments {
-  const int* inputs;  // a token, or -1 - e for the token that entry e of the last step sampled
-  const u32* sampled;
-  const u16* table;  // null if another kernel looks the tokens up
-  u32* tokens;
-  float* hidden;
-  int width;
-};
-
-KERNEL embed(EmbedArguments a) {
-  int input = a.inputs[blockIdx.x];
-  u32 token = input >= 0 ? input : a.sampled[-1 - input];
-  if (threadIdx.x == 0) a.tokens[blockIdx.x] = token;
-  for (int i = 8 * threadIdx.x; a.table && i < a.width; i += 8 * THREADS)
-    Eight::load<FORMAT>(a.table + u64(token) * a.width + i)
-        .store(a.hidden + u64(blockIdx.x) * a.width + i);
-}
-
-// For the epilogues, blockIdx.x is the row and a thread has eight of its `width` outputs.
-struct EpilogueArguments {
-  const u16* product;
+struct Arguments {
+  const char* other;  // a product, or gates
   const float* bias;
-  void* output;
+  char* output;
   int width;
+  int other_width;
+  Curve curve;
+  float limit;
 };
 
 DEVICE int own_column() { return 8 * (blockIdx.y * THREADS + threadIdx.x); }
 
-KERNEL add_bias(EpilogueArguments a) {
-  int column = own_column();
-  if (column >= a.width) return;
-  u16* at = (u16*)a.output + u64(blockIdx.x) * a.width + column;
-  Eight x = Eight::load<FORMAT>(at);
-  x.add(Eight::load(a.bias + column));
-  x.store<FORMAT>(at);
+template <class Format> DEVICE Eight own_eight(const char* rows, int width, int offset = 0) {
+  return Eight::read<Format>(rows, u64(blockIdx.x) * width + own_column() + offset);
 }
 
-KERNEL add_bias_to_hidden(EpilogueArguments a) {
-  int column = own_column();
-  if (column >= a.width) return;
-  float* at = (float*)a.output + u64(blockIdx.x) * a.width + column;
-  Eight x = Eight::load(at);
-  x.add(Eight::load(a.bias + column));
-  x.store(at);
+// Replaces this thread's outputs by `change()`.
+template <class Format, class Change> DEVICE void update(const Arguments& a, Change change) {
+  let_next_start();
+  await_earlier();
+  if (own_column() < a.width)
+    change().template write<Format>(a.output, u64(blockIdx.x) * a.width + own_column());
 }
 
-// A row of the product is all gates, then all their partners. The bias may be null.
-KERNEL silu_gate(EpilogueArguments a) {
-  int column = own_column();
-  if (column >= a.width) return;
-  const u16* at = a.product + u64(blockIdx.x) * 2 * a.width + column;
-  Eight gate = Eight::load<FORMAT>(at), up = Eight::load<FORMAT>(at + a.width);
-  if (a.bias) {
-    gate.add(Eight::load(a.bias + column));
-    up.add(Eight::load(a.bias + a.width + column));
-  }
-  for (int j = 0; j < 8; j++) up.at[j] *= silu(gate.at[j]);
-  up.store<FORMAT>((u16*)a.output + u64(blockIdx.x) * a.width + column);
+DEVICE Eight biased(const Arguments& a, Eight x, int offset = 0) {
+  if (a.bias) x.add(Eight::load(a.bias + own_column() + offset));
+  return x;
+}
+
+KERNEL add_bias(Arguments a) {
+  update<FORMAT>(a, [&] { return biased(a, own_eight<FORMAT>(a.output, a.width)); });
+}
+
+KERNEL add_bias_in_f32(Arguments a) {
+  update<F32>(a, [&] { return biased(a, own_eight<F32>(a.output, a.width)); });
+}
+
+// A gate's product has all gates in a row, and then all their partners.
+KERNEL activate(Arguments a) {
+  update<FORMAT>(a, [&] {
+    Eight x = biased(a, own_eight<FORMAT>(a.other, a.other_width));
+    if (a.other_width == a.width) {
+      for (float& value : x.at) value = activated(a.curve, value, a.limit);
+      return x;
+    }
+    const Eight up = biased(a, own_eight<FORMAT>(a.other, a.other_width, a.width), a.width);
+    for (int j = 0; j < 8; j++) x.at[j] = gated(a.curve, x.at[j], up.at[j], a.limit);
+    return x;
+  });
+}
+
+// By gates in f32.
+KERNEL multiply_by(Arguments a) {
+  update<FORMAT>(a, [&] {
+    Eight x = own_eight<FORMAT>(a.output, a.width);
+    const Eight gates = own_eight<F32>(a.other, a.other_width);
+    for (int j = 0; j < 8; j++) x.at[j] *= gates.at[j];
+    return x;
+  });
+}
+
+KERNEL multiply_by_sigmoid(Arguments a) {
+  update<FORMAT>(a, [&] {
+    Eight x = own_eight<FORMAT>(a.output, a.width);
+    const Eight gates = own_eight<FORMAT>(a.other, a.other_width);
+    for (int j = 0; j < 8; j++) x.at[j] *= sigmoid(gates.at[j]);
+    return x;
+  });
 }

@@ -1,83 +1,78 @@
-//! Launches the embedding, and cuBLASLt's products with their epilogues.
+//! Launches `rowwise.cu`: cuBLASLt's products with their epilogues, and gates.
 
 use std::sync::Arc;
 
 use super::blas::{Blas, Shape};
 use super::buffers::Buffers;
 use super::data_type;
-use super::kernel::{Kernel, Kernels, Spec};
-use super::product::{Epilogue, Matrix, Results};
+use super::design::{Design, Loading};
+use super::kernel::{Kernel, Spec};
+use super::product::{ACTIVATION, Curve, Epilogue, Matrix, Results};
 use crate::Result;
 use crate::device::cuda::{Address, Stream};
+use crate::ops::attention::DataType;
 use crate::ops::{Buffer, Element};
 
 const THREADS: usize = 256;
-const ENTRIES: [&str; 4] = ["embed", "add_bias", "add_bias_to_hidden", "silu_gate"];
 
-pub fn specs(element: Element) -> [Spec; 4] {
-    ENTRIES.map(|entry| {
-        Spec::new(&[include_str!("rowwise.cu")], entry, THREADS)
-            .format("FORMAT", data_type(element))
-    })
-}
-
-/// Launches what `rowwise.cu` holds. Callers promise that no more than the buffers' rows are named.
-pub struct Rowwise {
-    element: Element,
-    blas: Blas,
-    embed: Arc<Kernel>,
-    add_bias: Arc<Kernel>,
-    add_bias_to_hidden: Arc<Kernel>,
-    silu_gate: Arc<Kernel>,
-}
-
+#[derive(Default)]
 #[repr(C)]
-struct EmbedArguments {
-    inputs: Address,
-    sampled: Address,
-    table: Address,
-    tokens: Address,
-    hidden: Address,
-    width: i32,
-}
-
-#[repr(C)]
-struct EpilogueArguments {
-    product: Address,
+struct Arguments {
+    other: Address,
     bias: Address,
     output: Address,
-    width: i32,
+    width: u32,
+    other_width: u32,
+    curve: Curve,
+    limit: f32,
 }
 
-impl Rowwise {
-    pub fn new(kernels: &Kernels, blas: Blas, element: Element) -> Self {
-        let [embed, add_bias, add_bias_to_hidden, silu_gate] =
-            specs(element).map(|spec| kernels.get(&spec));
-        Self { element, blas, embed, add_bias, add_bias_to_hidden, silu_gate }
+/// cuBLASLt's products.
+pub struct BlasProducts {
+    element: Element,
+    blas: Blas,
+    add_bias: Arc<Kernel>,
+    add_bias_in_f32: Arc<Kernel>,
+    activate: Arc<Kernel>,
+}
+
+/// Multiplies 16-bit rows by some columns of another buffer.
+pub struct Gates {
+    kernel: Arc<Kernel>,
+    buffer: Buffer,
+    /// In bytes.
+    offset: usize,
+    stride: usize,
+}
+
+fn spec(entry: &'static str, format: DataType) -> Spec {
+    let sources = [ACTIVATION, include_str!("rowwise.cu")];
+    Spec::new(&sources, entry, THREADS).format("FORMAT", format).early()
+}
+
+/// # Safety
+/// The arguments lead to this many rows.
+unsafe fn launch(
+    kernel: &Kernel,
+    stream: &Stream,
+    rows: usize,
+    arguments: Arguments,
+) -> Result<()> {
+    let grid = [rows, (arguments.width as usize).div_ceil(8 * THREADS)];
+    // SAFETY: the caller's promise.
+    unsafe { kernel.launch(stream, grid, &arguments) }
+}
+
+impl BlasProducts {
+    pub fn specs(element: Element) -> [Spec; 3] {
+        ["add_bias", "add_bias_in_f32", "activate"].map(|entry| spec(entry, data_type(element)))
     }
 
-    /// Fills `buffers.tokens`, and with a `table` also the residual stream.
-    ///
-    /// # Safety
-    /// `inputs` holds an input for each of `rows`, which names a row of `table` or a sampled token.
-    pub unsafe fn embed(
-        &self,
-        stream: &Stream,
-        buffers: &Buffers,
-        table: Option<&Matrix>,
-        inputs: Address,
-        rows: usize,
-    ) -> Result<()> {
-        let arguments = EmbedArguments {
-            inputs,
-            sampled: buffers.sampled.address(),
-            table: table.map_or(0, |table| table.start),
-            tokens: buffers.tokens.address(),
-            hidden: buffers.of(Buffer::Hidden),
-            width: table.map_or(0, |table| table.width as i32),
-        };
-        // SAFETY: the caller's promise.
-        unsafe { self.embed.launch(stream, [rows, 1], &arguments) }
+    pub fn new(loading: Loading, blas: Blas) -> Self {
+        let element = loading.design.placement.element;
+        let [add_bias, add_bias_in_f32, activate] =
+            Self::specs(element).map(|spec| loading.kernels.get(&spec));
+        Self { element, blas, add_bias, add_bias_in_f32, activate }
     }
 
     /// # Safety
@@ -90,18 +85,19 @@ impl Rowwise {
         inputs: Address,
         results: Results,
     ) -> Result<()> {
-        let Results { output, bias, epilogue, .. } = results;
-        let (rows, width) = (results.rows as usize, results.width as usize);
+        let Results { output, bias, epilogue, width, curve, limit, .. } = results;
         let biasing = |kernel| (bias != 0).then_some(kernel);
         let (product, result, finish) = match epilogue {
             Epilogue::Store => (output, self.element, biasing(&self.add_bias)),
-            Epilogue::Gate => (buffers.gates.address(), self.element, Some(&self.silu_gate)),
-            Epilogue::Add => (output, Element::F32, biasing(&self.add_bias_to_hidden)),
-            Epilogue::Logits => (output, Element::F32, None),
+            Epilogue::Activate => (output, self.element, Some(&self.activate)),
+            Epilogue::Gate => (buffers.gates.address(), self.element, Some(&self.activate)),
+            Epilogue::Add | Epilogue::StoreF32 => {
+                (output, Element::F32, biasing(&self.add_bias_in_f32))
+            }
             Epilogue::Rotate | Epilogue::AddAndWeigh => unreachable!("only our kernels fuse"),
         };
         let shape = Shape {
-            rows,
+            rows: results.rows as usize,
             width: matrix.width,
             height: matrix.height,
             operands: self.element,
@@ -109,13 +105,52 @@ impl Rowwise {
             result_stride: results.stride as usize / epilogue.bytes() * epilogue.factors(),
             accumulate: epilogue == Epilogue::Add,
         };
-        let arguments = EpilogueArguments { product, bias, output, width: width as i32 };
+        let other_width = matrix.height as u32;
+        let arguments =
+            Arguments { other: product, bias, output, width, other_width, curve, limit };
         // SAFETY: the caller's promise.
         unsafe {
             self.blas.multiply(stream, shape, [matrix.start, inputs, product])?;
-            finish.map_or(Ok(()), |kernel| {
-                kernel.launch(stream, [rows, width.div_ceil(8 * THREADS)], &arguments)
-            })
+            finish.map_or(Ok(()), |kernel| launch(kernel, stream, shape.rows, arguments))
         }
+    }
+}
+
+impl Gates {
+    /// Those in `Qkv` go through a sigmoid first.
+    pub fn spec(design: Design, buffer: Buffer) -> Spec {
+        let entry = if buffer == Buffer::Qkv { "multiply_by_sigmoid" } else { "multiply_by" };
+        spec(entry, design.format())
+    }
+
+    /// They start at `column` when op number `index` reads them.
+    pub fn new(loading: Loading, index: usize, buffer: Buffer, column: usize) -> Self {
+        let design = loading.design;
+        Self {
+            kernel: loading.kernels.get(&Self::spec(design, buffer)),
+            buffer,
+            offset: column * design.format_of(buffer).bytes(),
+            stride: design.stride(index, buffer),
+        }
+    }
+
+    /// # Safety
+    /// `output` and the gates have this many rows of this width.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        buffers: &Buffers,
+        output: Buffer,
+        [rows, width]: [usize; 2],
+    ) -> Result<()> {
+        let arguments = Arguments {
+            other: buffers.of(self.buffer) + self.offset as u64,
+            output: buffers.of(output),
+            width: width as u32,
+            other_width: self.stride as u32,
+            ..Arguments::default()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { launch(&self.kernel, stream, rows, arguments) }
     }
 }

@@ -31,12 +31,13 @@ struct Arguments {
   const Pick* picks;
   const u32* lists;
   const u32* tokens;
-  const float* logits;
+  float* logits;
   float* changed;  // a row for each pick, as long as one of logits
   u32* undecided;  // the same
   Picked* results;
   u32* sampled;
   int stride, width, vocabulary;
+  float softcap;  // or zero
 };
 
 constexpr u32 FULL_WEIGHT = 1u << 31;
@@ -189,8 +190,11 @@ DEVICE u32 draw(const Arguments& a, const Pick& pick, const float* logits, u64 b
 KERNEL sample(Arguments a) {
   const Pick pick = a.picks[blockIdx.x];
   if (pick.kind == PADDING) return;
-  const float* logits = a.logits + u64(blockIdx.x) * a.stride;
+  float* logits = a.logits + u64(blockIdx.x) * a.stride;
   Picked& result = a.results[blockIdx.x];
+  for_own(logits, a.softcap > 0 ? own_count(a.width) : 0, [&](int token, float logit) {
+    if (fabsf(logit) < INFINITY) logits[token] = a.softcap * tanhf(logit / a.softcap);
+  });
 
   bool finite = true;
   float highest = -INFINITY;

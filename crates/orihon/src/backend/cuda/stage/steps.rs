@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::thread;
 
-use super::buffers::{STEP_ENTRIES, STEP_ROWS};
+use super::buffers::{self, STEP_ENTRIES};
 use super::cache::{BLOCK_TOKENS, Cache, Shape};
+use super::design::{Design, Loading, Setting};
 use super::host_copy::{Discarded, HostCopy};
 use super::kernel::Kernels;
-use super::pipeline::{self, Pipeline};
+use super::pipeline::Pipeline;
 use super::placement::Placement;
 use super::queue::Queue;
 use super::weights::{Standby, Weights};
-use super::{Cuda, Setting, blas, support};
+use super::{Cuda, blas, support};
 use crate::backend::bounds::Bounds;
 use crate::backend::shared::Shared;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
@@ -53,27 +54,23 @@ pub struct CudaStage {
 impl CudaStage {
     pub fn new(cuda: &Cuda, program: &Program, options: &StageOptions) -> Result<Self> {
         let (_entered, client) = (cuda.gpu.enter()?, &options.client);
-        let setting = Setting { target: cuda.target, deterministic: options.deterministic };
-        support::check(program, setting)?;
+        let rows = buffers::step_rows(program, options.context);
+        let setting = Setting { target: cuda.target, deterministic: options.deterministic, rows };
+        support::check(program, setting, options.kv_type)?;
         let placement = Arc::new(Placement::new(program, cuda.target));
         let (element, kv_type) = (placement.element, options.kv_type.unwrap_or(placement.element));
-        let shapes =
-            Vec::from_iter(program.groups.iter().enumerate().map(|(index, &group)| Shape {
-                group,
-                query_heads: program.query_heads(index),
-                activations: element,
-                cache: kv_type,
-            }));
+        let shapes = Shape::all(program, element, kv_type);
+        let design = Design { program, placement: &placement, shapes: &shapes, setting };
         let page_bytes =
             placement.bytes.clamp(1, WEIGHT_PAGE_BYTES).next_multiple_of(options.page_bytes);
         let needs = Needs {
             weight_bytes: placement.bytes.next_multiple_of(page_bytes),
-            buffer_bytes: Pipeline::bytes(program, &placement, &shapes, setting),
+            buffer_bytes: Pipeline::bytes(design),
             layouts: shapes.iter().map(|shape| shape.layout(options.page_bytes)).collect(),
             keepings: program.groups.iter().map(|group| group.keeping()).collect(),
             copies_to_host: true,
         };
-        let limits = Limits::unbounded(STEP_ROWS, STEP_ENTRIES, BLOCK_TOKENS, options.context);
+        let limits = Limits::unbounded(rows, STEP_ENTRIES, BLOCK_TOKENS, options.context);
         let limits = needs.fit(Limits { steps_in_flight: 2, ..limits }, options).map_err(
             |error| match error.kind() {
                 ErrorKind::OutOfMemory => {
@@ -164,21 +161,17 @@ impl Stage for CudaStage {
         // The first step starts the copy, so that its own upload does not queue behind it.
         let fetches = !hurried || !weights.keep_copy();
         let shapes = Vec::from_iter(self.caches.iter().map(|cache| cache.shape));
-        let specs = pipeline::specs(&self.program, &self.placement, &shapes, self.setting);
+        let (program, placement, setting) = (&self.program, &*self.placement, self.setting);
+        let design = Design { program, placement, shapes: &shapes, setting };
+        let specs = Pipeline::specs(design);
         thread::scope(|scope| {
             let compiler = scope.spawn(|| gpu.bind().and_then(|()| kernels.load(&specs)));
             let fetched = if fetches { weights.fetch(gpu, kernels) } else { Ok(()) };
             let panicked = |_| Error::device("the thread that loads kernels panicked");
             compiler.join().map_err(panicked)?.and(fetched)
         })?;
-        let pipeline = Pipeline::new(
-            (gpu, stream),
-            (kernels, &self.blas),
-            self.setting,
-            &self.program,
-            weights,
-            &self.caches,
-        )?;
+        let loading = Loading { design, gpu, stream, kernels, weights: weights.start() };
+        let pipeline = Pipeline::new(loading, &self.blas)?;
         self.queue = Some(Queue::new(gpu, pipeline, self.program.hidden_size, self.bounds.limits)?);
         if let Some(parked) = &self.parked {
             // SAFETY: `claim` committed the caches again, and the copy is kept past the wait.

@@ -1,83 +1,71 @@
-//! What of a program the GPU can run.
+//! The sizes and settings that the GPU's kernels take.
 
-use super::Setting;
-use crate::ops::{Activation, Buffer, Epilogue, Form, Lookup, Norm, Op, Program};
+use super::design::Setting;
+use super::{experts, recur};
+use crate::ops::{CacheGroup, Element, Form, Linear, Op, Program};
 use crate::{Error, Result};
 
 const MAX_HEAD_SIZE: usize = 256;
+/// Attention also takes this size, but none between the two.
+const WIDE_HEAD_SIZE: usize = 512;
+const MAX_LATENT_SIZE: usize = 576;
 
-pub fn check(program: &Program, setting: Setting) -> Result<()> {
-    let refuse =
-        |cause: String| Err(Error::invalid(format!("{cause}; use the device `cpu` instead")));
-    if setting.deterministic && !setting.target.on_hopper {
-        return refuse("of the GPUs, only Hopper (H100, H200) gives deterministic results".into());
+pub fn check(program: &Program, setting: Setting, kv_type: Option<Element>) -> Result<()> {
+    if program.is_encoder() && kv_type == Some(Element::Fp8) {
+        let cause = "an encoder keeps no cache, and on a GPU it cannot attend in fp8";
+        return Err(Error::invalid(format!("{cause}; leave the cache's type as it is")));
     }
-    if let Some(feature) = lacking(program) {
-        return refuse(format!("this model has {feature}, which the GPU backend lacks"));
-    }
-    if let Some(matrix) = program.matrices().find(|matrix| matrix.columns % 8 != 0) {
-        return refuse(format!(
-            "on a GPU rows are multiples of 8, and those of {} have {}",
-            matrix.name, matrix.columns
-        ));
-    }
-    let mut sizes = program.groups.iter().map(|group| group.head_size);
-    match sizes.find(|size| size % 8 != 0 || *size > MAX_HEAD_SIZE) {
-        Some(size) => refuse(format!(
-            "on a GPU the head size is a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
-        )),
+    let hopper = (setting.deterministic && !setting.target.on_hopper)
+        .then(|| "of the GPUs, only Hopper (H100, H200) gives deterministic results".into());
+    let matrices = program.matrices().map(|matrix| eights(matrix.columns, &matrix.name));
+    let groups = program.groups.iter().map(group_fault);
+    let ops = program.ops.iter().map(op_fault);
+    match hopper.or_else(|| matrices.chain(groups).chain(ops).flatten().next()) {
+        Some(cause) => Err(Error::invalid(format!("{cause}; use the device `cpu` instead"))),
         None => Ok(()),
     }
 }
 
-/// Something in `program` that has no kernel.
-pub fn lacking(program: &Program) -> Option<&'static str> {
-    let of_groups = program.groups.iter().find_map(|group| match group.form {
-        Form::Keys => None,
-        Form::Latent { .. } => Some("latent attention"),
-        Form::Scratch => Some("an encoder's attention"),
-        Form::State { .. } => Some("recurrent layers"),
-    });
-    of_groups.or_else(|| program.ops.iter().enumerate().find_map(|op| lacking_in(program, op)))
+fn eights(width: usize, owner: &str) -> Option<String> {
+    (!width.is_multiple_of(8))
+        .then(|| format!("on a GPU rows are multiples of 8, and those of {owner} have {width}"))
 }
 
-fn lacking_in(program: &Program, (index, op): (usize, &Op)) -> Option<&'static str> {
-    let layer_norm = |norm: &Norm| norm.bias.as_ref().map(|_| "layer norms");
+fn group_fault(group: &CacheGroup) -> Option<String> {
+    let (name, most) = match group.form {
+        Form::Keys | Form::Scratch if group.head_size == WIDE_HEAD_SIZE => return None,
+        Form::Keys | Form::Scratch => ("the head size", MAX_HEAD_SIZE),
+        Form::Latent { value_size } if value_size > WIDE_HEAD_SIZE => ("a latent", WIDE_HEAD_SIZE),
+        Form::Latent { .. } => ("a latent key", MAX_LATENT_SIZE),
+        Form::State { .. } => ("a recurrent head's size", recur::MAX_HEAD_SIZE),
+    };
+    let mut sizes = [group.value_size(), group.head_size].into_iter();
+    let size = sizes.find(|size| size % 8 != 0 || *size > most)?;
+    Some(format!("on a GPU {name} is a multiple of 8 up to {most}, not {size}"))
+}
+
+fn op_fault(op: &Op) -> Option<String> {
+    let is_routed = |linear: &&Linear| matches!(op, Op::Experts(_)) || linear.is_router();
+    if let Some(linear) =
+        op.linears().into_iter().filter(is_routed).find(|own| own.input_order.is_some())
+    {
+        let name = &linear.weights[0].name;
+        return Some(format!(
+            "on a GPU experts cannot reorder their inputs (g_idx), as {name} does"
+        ));
+    }
     match op {
-        Op::Embed(op) => {
-            let is_plain = index == 0 && op.by == Lookup::Token && op.scale == 1.0;
-            (!is_plain).then_some("scaled or added embeddings")
+        Op::Linear(op) if !op.is_router() => {
+            eights(op.output_width(), &format!("the product with {}", op.weights[0].name))
         }
-        Op::Linear(op) => match (op.epilogue, op.output) {
-            (_, Buffer::Scores) => Some("experts"),
-            (_, Buffer::Branch | Buffer::PerLayer) => Some("norms after its products"),
-            (Epilogue::Store | Epilogue::Add | Epilogue::Gate(Activation::Silu), _) => {
-                op.norm.as_ref().and_then(layer_norm)
-            }
-            _ => Some("an activation other than gated SiLU"),
-        },
-        Op::RopeAndStore(op) => {
-            let size = program.groups[op.cache.group].head_size;
-            let rope = op.rope.map(|rope| &program.ropes[rope]);
-            let is_whole = rope.is_some_and(|rope| {
-                2 * rope.frequencies.len() == size && rope.long_frequencies.is_none()
-            });
-            let is_plain = op.stores && op.value_norm.is_none();
-            (!is_whole)
-                .then_some("LongRoPE, partial RoPE or none")
-                .or((!is_plain).then_some("shared keys or normed values"))
+        Op::PerHead(op) => {
+            eights(op.weights[0].rows, &format!("the product with {}", op.weights[0].name))
         }
-        Op::Attend(op) => {
-            let bends = op.softcap.is_some() || op.slopes.is_some() || op.sinks.is_some();
-            (bends || op.gated).then_some("attention with a softcap, ALiBi, sinks or a gate")
+        Op::Normalise(op) => eights(op.norm.weight.len(), "a norm"),
+        Op::Experts(op) if op.routing.chosen > experts::MAX_CHOSEN => {
+            let (most, chosen) = (experts::MAX_CHOSEN, op.routing.chosen);
+            Some(format!("on a GPU a token takes at most {most} experts, not {chosen}"))
         }
-        Op::Head(head) => {
-            head.softcap.map(|_| "a softcap on its logits").or(layer_norm(&head.norm))
-        }
-        Op::Normalise(_) => Some("norms after its products"),
-        Op::Experts(_) => Some("experts"),
-        Op::PerHead(_) => Some("latent attention"),
-        Op::Recur(_) => Some("recurrent layers"),
-        Op::Pool(_) => Some("pooling"),
+        _ => None,
     }
 }

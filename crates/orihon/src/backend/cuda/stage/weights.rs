@@ -19,7 +19,7 @@ pub struct Weights {
     /// For a fetch that was put off.
     kept_copy: Option<Arc<HostCopy>>,
     hold: Hold<Standby>,
-    pub placement: Arc<Placement>,
+    placement: Arc<Placement>,
     threads: usize,
     /// The pieces that the stage's stream has yet to wait for, the last one first. `None` until
     /// they are fetched.

@@ -2,7 +2,7 @@
 //
 // A block takes two bands of weights for 8 * ROW_TILES inputs. Its warps take the chunks by turns,
 // each through a ring of its own, and their sums are added in order. So the order of an output's
-// terms depends only on the width.
+// terms depends only on the width. If it is GROUPED, blockIdx.y is a segment.
 
 constexpr int WARPS = THREADS / 32, ROWS = 8 * ROW_TILES;
 
@@ -35,13 +35,13 @@ DEVICE void start_copy(Chunk& to, const Chunk& from, u64 policy) {
 struct Inputs {
   uint4 of_tile[ROW_TILES];
 
-  DEVICE void load(const Arguments& a, int first_column) {
+  DEVICE void load(const Arguments& a, Part part, int first_column) {
     const int column = first_column + threadIdx.x % 4 * 8;
 #pragma unroll
     for (int n = 0; n < ROW_TILES; n++) {
-      const int row = blockIdx.y * ROWS + 8 * n + threadIdx.x % 32 / 4;
+      const int row = part.row + 8 * n + threadIdx.x % 32 / 4;
       const uint4* at = (const uint4*)(a.inputs + u64(row) * a.depth + column);
-      of_tile[n] = row < a.results.rows && column < a.depth ? *at : uint4{};
+      of_tile[n] = row < part.end_row && column < a.depth ? *at : uint4{};
     }
   }
 };
@@ -55,12 +55,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const Results& results = a.results;
   const int pairs = has_partners(results.epilogue) ? 8 : 16, first_column = 2 * pairs * blockIdx.x;
-  // A gate's halves are padded to whole bands.
-  const int first_band = results.weight_row(first_column, false) / 16;
-  const int second_band = pairs == 8 ? first_band + (results.span + 15) / 16
-                                     : min(first_band + 1, (results.width - 1) / 16);
+  const Part part =
+      GROUPED ? results.segments.at(blockIdx.y) : Part{0, int(blockIdx.y * ROWS), results.rows};
+  if (GROUPED && blockIdx.y >= results.segments.count()) return;
+  // Each expert's matrix, and each half of a gate, is padded to whole bands.
+  const int bands = (results.span + 15) / 16, own_bands = part.matrix * bands * (16 / pairs);
+  const int first_band = own_bands + results.weight_row(first_column, false) / 16;
+  const int second_band = pairs == 8 ? first_band + bands
+                                     : min(first_band + 1, own_bands + (results.width - 1) / 16);
 
-  const u64 policy = eviction_policy(gridDim.y == 1);
+  const u64 policy = eviction_policy(GROUPED ? ROWS <= 32 : gridDim.y == 1);
   auto refill = [&](int stage, int chunk) {
     if (chunk < a.chunks) {
       start_copy(warps[warp].ring[stage][0], a.weights[u64(first_band) * a.chunks + chunk], policy);
@@ -78,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
   };
   Inputs inputs[AHEAD];
 #pragma unroll
-  for (int i = 0; i < AHEAD; i++) inputs[i].load(a, column(warp, i));
+  for (int i = 0; i < AHEAD; i++) inputs[i].load(a, part, column(warp, i));
   // In the end, the threads take the block's pairs of results by turns.
   constexpr int TURNS = (16 * ROWS + THREADS - 1) / THREADS;
   auto row_in = [&](int turn) { return int(turn * THREADS + threadIdx.x) >> (pairs == 8 ? 3 : 4); };
@@ -105,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
 #pragma unroll
     for (int quarter = 0; quarter < 4; quarter++) {
       const Inputs now = inputs[quarter % AHEAD];
-      inputs[quarter % AHEAD].load(a, column(chunk, quarter + AHEAD));
+      inputs[quarter % AHEAD].load(a, part, column(chunk, quarter + AHEAD));
 #pragma unroll
       for (int band = 0; band < 2; band++) {
         const uint4 upper = shares[band][0].eight(quarter), lower = shares[band][1].eight(quarter);
@@ -138,11 +142,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
       const float by = FUSES ? factors[row_in(i)] : 1;
       return float2{__fmul_rn(total.x, by), __fmul_rn(total.y, by)};
     };
-    const int row = blockIdx.y * ROWS + row_in(i), column = first_column + own;
+    const int row = part.row + row_in(i), column = first_column + own;
     float2 pair = total(own), partner = pairs == 8 ? total(own + 16) : pair;
     if (results.bias) {
-      pair = results.biased(pair, column, false);
-      partner = results.biased(partner, column, pairs == 8);
+      pair = results.biased(pair, column, false, part);
+      partner = results.biased(partner, column, pairs == 8, part);
     }
     if (FUSES && results.epilogue == ROTATE) {
       Fusion::rotate(results, destinations[i], 0, pair, partner, fetched[i]);
@@ -151,7 +155,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, ROW_TILES <= 2 ? 2 : 1)
       a.fusion.note_squares<16>(results, row, first_column, squares);
     } else {
       results.specialise([&](auto known) {
-        results.line<known.kind>(row, column).put(0, results.value<known.kind>(pair, partner));
+        const float2 value = results.value<known.kind>(pair, partner);
+        results.line<known.kind>(row, column, part).put(0, value);
       });
     }
   }

@@ -5,6 +5,8 @@ struct Arguments {
   // For a lookup, which gives f32: the weight row that each row of the output is.
   const u32* tokens;
   char* output;
+  float scale;  // of a lookup
+  int adds;
   int height;  // of each of the matrices that are stacked
   int depth, chunks;
 };
@@ -24,6 +26,6 @@ KERNEL widen(Arguments a) {
     if (!a.tokens) *(uint4*)((u16*)a.output + u64(row) * a.depth + column) = eight;
     else
       Eight::load<Bf16>((const u16*)&eight)
-          .store((float*)a.output + u64(blockIdx.x) * a.depth + column);
+          .put((float*)a.output + u64(blockIdx.x) * a.depth + column, a.scale, a.adds);
   }
 }

@@ -110,7 +110,8 @@ impl Path for Latent {
             };
             items.resize(count, Item::default());
             merges.resize(split_items * cluster, Merge::default());
-            partials = splits * cluster * planner.heads();
+            // Enough for items of several tokens too, so that it bounds any step.
+            partials = splits * cluster * QUERIES;
         }
         Work {
             items: upload.place_all(&items),

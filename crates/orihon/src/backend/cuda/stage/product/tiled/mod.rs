@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{EPILOGUES, FUSED_ROWS, Inputs, Matrix, Results, Storage};
+use super::{EPILOGUES, FUSED_ROWS, Flavour, Inputs, Matrix, Results, Storage};
 use crate::Result;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::hopper::{SHARED_BYTES, TILES, WGMMA};
@@ -50,7 +50,7 @@ struct Arguments {
     column_tiles: u32,
 }
 
-/// The kernels for one storage.
+/// The kernels for one flavour.
 pub struct Tiled {
     kernels: Vec<(Tile, Arc<Kernel>)>,
     multiprocessors: usize,
@@ -62,9 +62,13 @@ impl Tile {
     }
 
     /// A second set of sums leaves no registers for the widest.
-    fn all_for(storage: Storage) -> impl Iterator<Item = Self> {
-        let widest = if storage == (Storage::Fp8 { panel_scales: true }) { 128 } else { 256 };
-        TILE_SIZES.into_iter().filter(move |tile| tile.columns <= widest)
+    fn all_for(flavour: Flavour) -> Vec<Self> {
+        let widest =
+            if flavour.storage == (Storage::Fp8 { panel_scales: true }) { 128 } else { 256 };
+        match flavour.grouped {
+            true => vec![Self::new(32, 64, 1), Self::new(64, 128, 1), Self::new(128, widest, 1)],
+            false => TILE_SIZES.into_iter().filter(|tile| tile.columns <= widest).collect(),
+        }
     }
 
     /// Only the highest tiles come in several rows, and only the lowest can fuse.
@@ -76,7 +80,7 @@ impl Tile {
         self.rows.div_ceil(64)
     }
 
-    fn spec(self, storage: Storage, format: DataType) -> Spec {
+    fn spec(self, Flavour { storage, curve, grouped }: Flavour, format: DataType) -> Spec {
         let panel = (self.rows + self.columns) * PANEL_BYTES;
         let depth = 1 << (STAGE_BYTES / panel).max(1).ilog2();
         let room = if self.consumers() == 1 { HALF_SHARED_BYTES } else { SHARED_BYTES };
@@ -87,7 +91,9 @@ impl Tile {
             .format("FORMAT", format)
             .format("OPERAND", if storage == Storage::Wide { format } else { DataType::Fp8 })
             .define("PANEL_SCALES", storage == Storage::Fp8 { panel_scales: true })
-            .define("FUSES", self.rows <= FUSED_ROWS)
+            .define("CURVE", curve as i32)
+            .define("GROUPED", grouped)
+            .define("FUSES", self.rows <= FUSED_ROWS && !grouped)
             .define("TILE_ROWS", self.rows)
             .define("TILE_COLUMNS", self.columns)
             .define("CLUSTER", self.cluster)
@@ -100,8 +106,7 @@ impl Tile {
     /// By rows, counting a cluster's as one, and by columns.
     fn counts(self, results: &Results) -> [usize; 2] {
         let columns = self.columns / results.epilogue.factors();
-        let rows = (results.rows as usize).div_ceil(self.rows * self.cluster);
-        [rows, (results.width as usize).div_ceil(columns)]
+        [results.parts(self.rows * self.cluster), (results.width as usize).div_ceil(columns)]
     }
 
     /// The tiles of each block, and the fewest blocks that need no more.
@@ -124,14 +129,16 @@ impl Tile {
 }
 
 impl Tiled {
+    pub const SEGMENT_ROWS: usize = 128;
+
     /// `format` is that of the activations.
-    pub fn specs(storage: Storage, format: DataType) -> impl Iterator<Item = Spec> {
-        Tile::all_for(storage).map(move |tile| tile.spec(storage, format))
+    pub fn specs(flavour: Flavour, format: DataType) -> impl Iterator<Item = Spec> {
+        Tile::all_for(flavour).into_iter().map(move |tile| tile.spec(flavour, format))
     }
 
-    pub fn new(kernels: &Kernels, target: Target, storage: Storage, format: DataType) -> Self {
-        let loaded = Self::specs(storage, format).map(|spec| kernels.get(&spec));
-        let kernels = Tile::all_for(storage).zip(loaded).collect();
+    pub fn new(kernels: &Kernels, target: Target, flavour: Flavour, format: DataType) -> Self {
+        let loaded = Self::specs(flavour, format).map(|spec| kernels.get(&spec));
+        let kernels = Tile::all_for(flavour).into_iter().zip(loaded).collect();
         Self { kernels, multiprocessors: target.multiprocessors }
     }
 
@@ -149,7 +156,11 @@ impl Tiled {
     ) -> Result<()> {
         let cost = |(tile, _): &&(Tile, _)| tile.cost(&results, self.multiprocessors);
         let fits = |(tile, _): &&(Tile, _)| tile.takes(results.rows as usize);
-        let best = self.kernels.iter().filter(fits).min_by_key(cost).expect("there are tiles");
+        let best = match results.is_grouped() {
+            true => self.kernels.iter().find(|(tile, _)| tile.rows >= results.part_rows()),
+            false => self.kernels.iter().filter(fits).min_by_key(cost),
+        };
+        let best = best.expect("there are tiles");
         // SAFETY: the caller's promise.
         unsafe { self.launch(stream, best, (matrix, constant), inputs, results) }
     }
@@ -168,20 +179,27 @@ impl Tiled {
             let axes = lengths.map(|(length, rows)| Axis { length, stride: rows * row_bytes });
             TensorMap::new(start, row_bytes / 2, axes, extent)
         };
-        let span = results.span as usize;
-        let weights = match results.epilogue.factors() {
-            1 => map(matrix.start, [matrix.height, 1, 1], [tile.columns / tile.cluster, 1]),
-            _ => {
-                let extent = [tile.columns / 2, 2 / tile.cluster];
-                map(matrix.start, [span, 2, matrix.height / 2 / span], extent)
-            }
+        let (span, factors) = (results.span as usize, results.epilogue.factors());
+        let extent = match factors {
+            1 => [tile.columns / tile.cluster, 1],
+            _ => [tile.columns / 2, 2 / tile.cluster],
         };
+        let weights = map(matrix.start, [span, factors, matrix.height / factors / span], extent);
         // The whole card fills only five rows beyond a tensor with zeros in a nanosecond, which
         // would hold up the weights. So no box of inputs leaves its map.
-        let (counts, box_rows) = (tile.counts(&results), tile.rows.min(results.rows as usize));
+        let counts = tile.counts(&results);
+        let (rows, box_rows, blocks) = if results.is_grouped() {
+            // Only the device knows how many of the segments are in use.
+            let resident = self.multiprocessors * (3 - tile.consumers());
+            let blocks = resident.min(counts[0] * counts[1]);
+            (results.rows as usize, results.segments.filled as usize, blocks)
+        } else {
+            let (_, blocks) = tile.rounds_and_blocks(&results, self.multiprocessors);
+            (counts[0] * tile.cluster * tile.rows, tile.rows.min(results.rows as usize), blocks)
+        };
         let [row_tiles, column_tiles] = counts.map(|count| count as u32);
         let arguments = Arguments {
-            inputs: map(inputs.start, [counts[0] * tile.cluster * tile.rows, 1, 1], [box_rows, 1])?,
+            inputs: map(inputs.start, [rows, 1, 1], [box_rows, 1])?,
             weights: weights?,
             results,
             input_scales: inputs.scales,
@@ -191,7 +209,6 @@ impl Tiled {
             row_tiles,
             column_tiles,
         };
-        let (_, blocks) = tile.rounds_and_blocks(&results, self.multiprocessors);
         // SAFETY: the caller's promise. Boxes are cut to their tensors.
         unsafe { kernel.launch_as(constant, stream, [blocks, 1], &arguments) }
     }
@@ -202,7 +219,7 @@ mod tests {
     use super::*;
     use crate::backend::cuda::probe::Installation;
     use crate::backend::cuda::stage::open_in;
-    use crate::backend::cuda::stage::product::Epilogue;
+    use crate::backend::cuda::stage::product::{Curve, Epilogue};
     use crate::ops::{fp8, random};
 
     /// The conformance suite's small products reach only some of the tiles.
@@ -218,8 +235,9 @@ mod tests {
         let floats = stream.buffer_of(&Vec::from_iter(numbers(0, 10 * HEIGHT))).unwrap();
         let in_fp8 = [false, true].map(|panel_scales| Storage::Fp8 { panel_scales });
         for storage in [Storage::Wide, in_fp8[0], in_fp8[1]] {
-            cuda.kernels.load(&Vec::from_iter(Tiled::specs(storage, DataType::Bf16))).unwrap();
-            let tiled = Tiled::new(&cuda.kernels, cuda.target, storage, DataType::Bf16);
+            let flavour = Flavour { storage, curve: Curve::Silu, grouped: false };
+            cuda.kernels.load(&Vec::from_iter(Tiled::specs(flavour, DataType::Bf16))).unwrap();
+            let tiled = Tiled::new(&cuda.kernels, cuda.target, flavour, DataType::Bf16);
             let [weights, inputs] = [HEIGHT, ROWS.next_multiple_of(256)].map(|rows| {
                 let values = numbers(rows as u64, rows * WIDTH);
                 let wide = values.clone().flat_map(|x| half::bf16::from_f32(x).to_le_bytes());
@@ -231,7 +249,13 @@ mod tests {
             });
             let (start, scales) = (weights.address(), floats.address());
             let matrix = Matrix { storage, start, scales, height: HEIGHT, width: WIDTH };
-            for epilogue in [Epilogue::Store, Epilogue::Gate, Epilogue::Add, Epilogue::Logits] {
+            for epilogue in [
+                Epilogue::Store,
+                Epilogue::Activate,
+                Epilogue::Gate,
+                Epilogue::Add,
+                Epilogue::StoreF32,
+            ] {
                 let width = HEIGHT / epilogue.factors();
                 let stride = width * epilogue.bytes();
                 let product = |sized, rows: usize| {

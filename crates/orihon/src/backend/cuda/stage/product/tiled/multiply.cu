@@ -34,7 +34,7 @@ struct Consumer : Sums {
   // The scales of four panels. A lane has those of one run of eight weight rows.
   DEVICE float4 panel_scales(int column, int first) const {
     const int2 at = pair_at(column, 8 * lane % TILE_COLUMNS);
-    const int fours = (a.panels + 3) / 4, run = a.results.weight_row(at.x, at.y) / 8;
+    const int fours = (a.panels + 3) / 4, run = a.results.weight_row(at.x, at.y, part) / 8;
     return ((const float4*)a.weight_scales)[run * fours + min(first / 4, fours - 1)];
   }
 
@@ -64,7 +64,7 @@ struct Consumer : Sums {
   }
 
   template <class Meanwhile> DEVICE void add_all_scaled(int column, Meanwhile meanwhile) {
-    float part[SUMS] = {};
+    float unscaled[SUMS] = {};
     for (float& sum : sums) sum = 0;
     float4 scales, next = panel_scales(column, 0);
     if (FUSES) meanwhile();
@@ -72,18 +72,18 @@ struct Consumer : Sums {
       shared.ring.await(count);
 #pragma unroll
       for (int i = 0; i < DEPTH; i++) {
-        begin_products(part);
-        start_panel(part, shared.stages[count % STAGES], i, false);
+        begin_products(unscaled);
+        start_panel(unscaled, shared.stages[count % STAGES], i, false);
         end_products();
         if (i % 4 == 0 && first % 4 == 0) scales = next, next = panel_scales(column, first + i + 4);
         float by[SUMS / 4];
 #pragma unroll
         for (int j = 0; j < SUMS / 4; j++) by[j] = __shfl_sync(ALL_LANES, scales.x, j);
         scales = {scales.y, scales.z, scales.w, 0};
-        await_products<0>(part);
+        await_products<0>(unscaled);
         if (i + 1 == DEPTH) shared.ring.release_in_cluster(count);
 #pragma unroll
-        for (int j = 0; j < SUMS; j++) sums[j] = fmaf(part[j], by[j / 4], sums[j]);
+        for (int j = 0; j < SUMS; j++) sums[j] = fmaf(unscaled[j], by[j / 4], sums[j]);
       }
     }
   }
@@ -91,12 +91,14 @@ struct Consumer : Sums {
   DEVICE void run() {
     await_earlier();
     const int first_row = threadIdx.x / 32 * 16, own_row = first_row + lane / 4;
-    for_tiles(a, [&](int row, int column) {
+    for_tiles(a, [&](Part own, int column) {
+      part = own;
+      const int row = part.row;
       Scales scales;
       if (IN_FP8 && !PANEL_SCALES) scales = row_scales(column);
       float factors[2] = {1, 1};
       for (int i = 0; IN_FP8 && i < 2; i++)
-        factors[i] = a.input_scales[min(row + own_row + 8 * i, a.results.rows - 1)];
+        factors[i] = a.input_scales[min(row + own_row + 8 * i, part.end_row - 1)];
       Ready ready;
       auto fetch = [&] {
         if (first_row >= a.results.rows) return;
@@ -106,7 +108,7 @@ struct Consumer : Sums {
       };
       if constexpr (PANEL_SCALES) add_all_scaled(column, fetch);
       else add_all(fetch);
-      if (row + first_row >= a.results.rows) return;
+      if (row + first_row >= part.end_row) return;
       if (IN_FP8 || FUSES) scale(factors, scales);
       if (a.results.bias) add_bias(column);
       if constexpr (FUSES)

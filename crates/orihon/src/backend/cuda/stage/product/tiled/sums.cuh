@@ -3,6 +3,7 @@
 struct Sums {
   const Arguments& a;
   const int lane = threadIdx.x % 32;
+  Part part = {};
   float sums[SUMS] = {};
 
   // Of the pair from `own` on among a tile's weight rows: its column, and whether it is a partner.
@@ -28,7 +29,7 @@ struct Sums {
 #pragma unroll
     for (int i = 0; 64 * i < TILE_COLUMNS; i++) {
       const int2 at = pair_at(column, (64 * i + 2 * lane) % TILE_COLUMNS);
-      scales.pairs[i] = *(const float2*)(a.weight_scales + a.results.weight_row(at.x, at.y));
+      scales.pairs[i] = *(const float2*)(a.weight_scales + a.results.weight_row(at.x, at.y, part));
     }
     return scales;
   }
@@ -46,17 +47,17 @@ struct Sums {
 #pragma unroll
     for (int j = 0; j < SUMS; j += 2) {
       const int2 at = pair_at(column, j / 4 * 8 + lane % 4 * 2);
-      const float2 pair = a.results.biased({sums[j], sums[j + 1]}, at.x, at.y);
+      const float2 pair = a.results.biased({sums[j], sums[j + 1]}, at.x, at.y, part);
       sums[j] = pair.x, sums[j + 1] = pair.y;
     }
   }
 
   template <Epilogue KIND> DEVICE void finish(int row, int first_column) {
     constexpr int OWN = KIND == GATE ? SUMS / 2 : SUMS;
-    constexpr bool IN_F32 = KIND == ADD || KIND == LOGITS;
+    constexpr bool IN_F32 = is_f32(KIND);
     auto value = [&](int j) {
       const int up = (j + OWN) % SUMS;
-      return Results::value<KIND>({sums[j], sums[j + 1]}, {sums[up], sums[up + 1]});
+      return a.results.value<KIND>({sums[j], sums[j + 1]}, {sums[up], sums[up + 1]});
     };
     // In 16 bits neighbours trade a pair, so that four lanes fill a sector.
     const int column = first_column + (IN_F32 ? lane % 4 * 2 : lane % 2 * 8 + lane % 4 / 2 * 4);
@@ -76,7 +77,7 @@ struct Sums {
     };
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const auto line = a.results.line<KIND>(row + 8 * half, column);
+      const auto line = a.results.line<KIND>(row + 8 * half, column, part);
       // An atomic that may be left out takes a branch of its own.
       if (KIND == ADD && line.columns > TILE_COLUMNS - 8) put(half, {line.start, TILE_COLUMNS});
       else put(half, line);
