@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::prepared::{Job, Sums};
 use super::simd::{LANES, Portable, Simd, Stored};
-use super::tile::{self, MAX_ROWS, Operand, Product};
+use super::tile::{self, MAX_ROWS, Operand, Product, UNROLL, Upcoming};
 
 /// Up to this size, a strip of panels is fetched while the one before it is read.
 const SHORT_BYTES: usize = 64 << 10;
@@ -48,6 +48,20 @@ struct Floats<'a, E> {
     element: PhantomData<E>,
 }
 
+/// Memory that need not be valid, and how many of its steps pass with each of a product's.
+#[derive(Clone, Copy)]
+struct Strided<E> {
+    start: *const [E; LANES],
+    stride: usize,
+}
+
+impl<E: Copy> Upcoming for Strided<E> {
+    #[inline(always)]
+    fn fetch<S: Simd>(self, simd: S, step: usize) {
+        self.start.fetch(simd, step * self.stride);
+    }
+}
+
 impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
     const WIDEST: usize = widest::<S>();
 
@@ -66,12 +80,14 @@ impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
             let bytes = panels[first_panel + p];
             let panel = bytemuck::cast_slice::<_, [E; LANES]>(bytes);
             // A fixed distance would run from a short panel into its neighbour, which is read too.
-            let ahead = if bytes.len() <= SHORT_BYTES {
-                panels.len() * bytes.len()
+            // The panels share out the next strip instead, since memory is fastest in one stream.
+            let upcoming = if bytes.len() <= SHORT_BYTES {
+                let strip = panels[first_panel].as_ptr().wrapping_add(panels.len() * bytes.len());
+                Strided { start: strip.cast::<[E; LANES]>().wrapping_add(p * UNROLL), stride: P }
             } else {
-                S::PREFETCH_BYTES
+                Strided { start: panel.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES), stride: 1 }
             };
-            Operand { panel, upcoming: panel.as_ptr().wrapping_byte_add(ahead) }
+            Operand { panel, upcoming }
         });
         let mut sums = [[simd.splat(0.0); P]; M];
         tile::accumulate(simd, &mut sums, left, right);
