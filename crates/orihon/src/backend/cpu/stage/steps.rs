@@ -99,7 +99,7 @@ impl<S: Simd> Stage for CpuStage<S> {
         let (weights, _) = self.claimed.as_ref().ok_or_else(Error::asleep)?;
         // The shared threads may be busy with another model's steps.
         let (mut pool, placement) = (Pool::new(self.threads)?, Placement::new(&self.program));
-        weights.load(self.simd, &placement, &mut pool)?;
+        weights.load(&placement, &mut pool)?;
         let program = (&self.program, self.bounds.limits.step_rows);
         self.pipeline = Some(Pipeline::new(self.simd, program, &placement, &self.caches, &pool));
         Ok(())

@@ -42,7 +42,7 @@ pub struct Matrix<S> {
 #[derive(Clone, Copy)]
 pub struct Routines<S> {
     panel_bytes: usize,
-    pack: fn(S, &[u8], &mut [u8]),
+    pack: fn(&[u8], &mut [u8]),
     read_row: fn(&[u8], usize, &mut [f32]),
     pub multiply: fn(S, &Job, &mut Sums),
 }
@@ -61,7 +61,7 @@ impl<S: Simd> Routines<S> {
     fn of_floats<E: Stored>(columns: usize) -> Self {
         Self {
             panel_bytes: columns * size_of::<[E; LANES]>(),
-            pack: |_, rows, panel| floats::pack::<E>(rows, panel),
+            pack: floats::pack::<E>,
             read_row: floats::read_row::<E>,
             multiply: floats::multiply::<S, E>,
         }
@@ -77,12 +77,7 @@ impl<S: Simd> Specialise for OfQuant<S> {
     fn run<const Q: usize>(self) -> Routines<S> {
         Routines {
             panel_bytes: quantised::Layout::of(Quant::ALL[Q]).panel_bytes(self.0),
-            pack: |simd, rows, panel| {
-                simd.enable(
-                    #[inline(always)]
-                    || quantised::pack::<Q>(rows, panel),
-                );
-            },
+            pack: quantised::pack::<Q>,
             read_row: quantised::read_row::<Q>,
             multiply: quantised::multiply::<S, Q>,
         }
@@ -139,20 +134,15 @@ impl<S: Simd> Placement<S> {
 
 impl Weights {
     /// Reads them from their files, unless another stage has.
-    pub fn load<S: Simd>(&self, simd: S, placement: &Placement<S>, pool: &mut Pool) -> Result<()> {
+    pub fn load<S: Simd>(&self, placement: &Placement<S>, pool: &mut Pool) -> Result<()> {
         self.0.fill(|| {
             // SAFETY: the hold keeps the memory, and nothing else touches it until it is filled.
             let bytes = unsafe { slice::from_raw_parts_mut(self.start(), self.0.0.bytes) };
-            Self::pack(simd, placement, pool, bytes).and(self.0.0.check_files())
+            Self::pack(placement, pool, bytes).and(self.0.0.check_files())
         })
     }
 
-    fn pack<S: Simd>(
-        simd: S,
-        placement: &Placement<S>,
-        pool: &mut Pool,
-        bytes: &mut [u8],
-    ) -> Result<()> {
+    fn pack<S: Simd>(placement: &Placement<S>, pool: &mut Pool, bytes: &mut [u8]) -> Result<()> {
         let packed = Disjoint::new(bytes);
         let panels: Vec<_> = (placement.matrices.iter())
             .flat_map(|placed| (0..placed.1.panels()).map(move |panel| (placed, panel)))
@@ -166,7 +156,7 @@ impl Weights {
             // SAFETY: each task has its own panel, and panels do not overlap.
             let destination = unsafe { packed.part(matrix.panel_range(panel)) };
             match tensor.read_rows(rows, stored) {
-                Ok(()) => (matrix.routines.pack)(simd, stored, destination),
+                Ok(()) => (matrix.routines.pack)(stored, destination),
                 Err(error) => _ = failure.set(error),
             }
         });

@@ -52,7 +52,9 @@ impl Layout {
 }
 
 /// Turns up to sixteen rows into one panel, which is all zeros beforehand.
-#[inline(always)]
+///
+/// It is not inlined into `Simd::enable`: a closure hides from the compiler that the slices are
+/// apart, and the bytes would then go one by one.
 pub fn pack<const Q: usize>(rows: &[u8], panel: &mut [u8]) {
     let layout = const { Layout::of(Quant::ALL[Q]) };
     let format = layout.format;
