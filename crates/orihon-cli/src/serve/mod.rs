@@ -62,7 +62,7 @@ fn parse_named(text: &str) -> Result<(String, ModelSettings)> {
     let split = text.split_once('=').filter(|_| !Path::new(text).exists());
     let (name, source) = split.unwrap_or((text, text));
     ensure!(!name.is_empty() && !source.is_empty(), "expected MODEL or NAME=MODEL");
-    Ok(named(name, source))
+    Ok(named(name, &config::at_home(source.as_ref()).to_string_lossy()))
 }
 
 fn named(name: &str, source: &str) -> (String, ModelSettings) {
@@ -86,6 +86,12 @@ impl Serve {
         let listener = runtime
             .block_on(TcpListener::bind((self.host.as_str(), self.port)))
             .with_context(|| format!("cannot listen on {}, port {}", self.host, self.port))?;
+        let given = self.defaults();
+        if offers.len() > 1 && (given.speculate.is_some() || given.quantize.is_some()) {
+            tracing::info!(
+                "--speculate and --quantize apply to every model; in --config, \"none\" spares one"
+            );
+        }
         let catalog = Catalog::new(self.engine()?, self.rules(), offers)?;
         if !self.offers_the_disk() {
             catalog.fill()?;

@@ -12,6 +12,9 @@ use serde_json::value::RawValue;
 
 use super::{Failure, Result};
 
+/// llama.cpp's names for fields that we have.
+const OUR_NAMES: [(&str, &str); 2] =
+    [("n_predict", "max_tokens"), ("repeat_penalty", "repetition_penalty")];
 const MAX_LOGGED_NAMES: usize = 256;
 const MAX_LOGGED_NAME_BYTES: usize = 64;
 /// No harmless value is longer, so a longer one need not be parsed.
@@ -73,7 +76,9 @@ impl<'a> Fields<'a> {
     pub fn refuse(&mut self, unsupported: &[Unsupported]) -> Result<()> {
         for (name, harmless) in unsupported {
             if let Some(field) = self.take(name).filter(|field| !field.is_one_of(harmless)) {
-                let remedy = harmless.first().map(|value| format!(", or send {value}"));
+                let ours = OUR_NAMES.iter().find(|(theirs, _)| theirs == name);
+                let instead = ours.map(|(_, ours)| ours).or(harmless.first());
+                let remedy = instead.map(|instead| format!(", or send {instead}"));
                 let problem =
                     format!("is not supported: leave it out{}", remedy.unwrap_or_default());
                 return Err(field.invalid(problem).with_code("unsupported_parameter"));

@@ -87,6 +87,7 @@ fn what_cannot_be_honoured_is_refused_unless_it_changes_nothing() {
     let refused = json!({
         "tools": [{"type": "function"}], "tool_choice": "required", "modalities": ["audio"],
         "response_format": {"type": "json_object"}, "min_tokens": 1, "guided_regex": "a",
+        "n_predict": 2, "typical_p": 0.2, "mirostat": 2,
     });
     for (name, change) in one_by_one(refused) {
         assert_eq!(server.chat(change).error(400, &name)["code"], "unsupported_parameter");

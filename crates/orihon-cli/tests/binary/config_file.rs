@@ -120,6 +120,7 @@ fn a_fault_in_the_file_is_named() {
         ("aliases = ['m']", "two models are named \"m\""),
         ("aliases = ['']", "may not be empty"),
         ("[models.n]", "[models.n]: source is required"),
+        ("[models.qwen2.5]", "a name with a dot needs quotes"),
         ("[model.n]", "unknown field `model`"),
         ("[models]\nn = 'x'", "[models.n]: invalid type"),
         ("pinned", "line 3"),

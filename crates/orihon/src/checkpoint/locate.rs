@@ -78,8 +78,11 @@ pub fn locate<'a>(
     {
         return Err(Error::checkpoint(no_path));
     }
-    let id = RepoId::parse(source)
-        .ok_or_else(|| Error::checkpoint(format!("{no_path}, nor is it a hub id ({HUB_ID})")))?;
+    let id = RepoId::parse(source).ok_or_else(|| {
+        let hint =
+            if source.contains('/') { "" } else { "; Ollama's models are ollama:NAME[:TAG]" };
+        Error::checkpoint(format!("{no_path}, nor is it a hub id ({HUB_ID}){hint}"))
+    })?;
     let wanted = id.quant.clone();
     let folder = hub::open(id, places.hub()?, fetch, progress)
         .map_err(|error| Error::checkpoint(format!("{no_path}, and {error}")))?;

@@ -24,6 +24,7 @@ fn a_main_file_stands_for_its_folder_and_others_say_what_to_pass() {
     scratch.write("other.safetensors", "");
     assert_refused(open(scratch.path("other.safetensors")), &["nor a folder; pass"]);
     assert_refused(open(scratch.path("none")), &["no file or folder", "nor is it a hub id"]);
+    assert_refused(open("llama3.2:1b"), &["ollama:NAME"]);
 }
 
 #[test]

@@ -133,6 +133,8 @@ fn a_model_whose_file_was_written_while_it_slept_does_not_wake() {
         .set_modified(std::time::UNIX_EPOCH)
         .unwrap();
     assert!(model.wake().unwrap_err().to_string().contains("files have changed"));
+    fs::write(&path, "cut short").unwrap();
+    assert!(model.wake().unwrap_err().to_string().contains("files have changed"));
     assert_eq!(committed(&engine), 0);
 }
 

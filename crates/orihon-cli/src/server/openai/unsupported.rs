@@ -6,6 +6,8 @@ use crate::server::fields::Unsupported;
 pub const GENERATION: &[Unsupported] = &[
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
+    ("dry_multiplier", &["0"]),
+    ("dynatemp_range", &["0"]),
     ("grammar", &[r#""""#]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
@@ -16,6 +18,8 @@ pub const GENERATION: &[Unsupported] = &[
     ("length_penalty", &["1"]),
     ("logits_processors", &["[]"]),
     ("min_tokens", &["0"]),
+    ("mirostat", &["0"]),
+    ("n_predict", &["-1"]),
     ("prompt_logprobs", &[]),
     ("repeat_penalty", &["1"]),
     ("response_format", &[r#"{"type": "text"}"#]),
@@ -26,7 +30,9 @@ pub const GENERATION: &[Unsupported] = &[
     ("structural_tag", &[]),
     ("structured_outputs", &[]),
     ("truncate_prompt_tokens", &[]),
+    ("typical_p", &["1"]),
     ("use_beam_search", &["false"]),
+    ("xtc_probability", &["0"]),
 ];
 
 pub const COMPLETION: &[Unsupported] =

@@ -21,8 +21,11 @@ const ROLES: [(&str, &str, Option<u32>); 6] = [
     ("mask_token", "mask", None),
 ];
 /// The converter keeps only one of a config's stop tokens. These are the ones that it drops.
-const ENDS_OF_TEXT: [&str; 5] =
-    ["<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|return|>", "<|call|>"];
+#[rustfmt::skip]
+const ENDS_OF_TEXT: [&str; 11] = [
+    "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>", "<|return|>",
+    "<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>",
+];
 
 /// A vocabulary with no tokenizer.json: a token's id is its place.
 pub struct TokenList<'a> {
@@ -116,6 +119,13 @@ impl<'a> TokenList<'a> {
         }
     }
 
+    /// Phi-3's added tokens take the white space after them, and a file has no way to say so.
+    pub fn swallows_space(&self, text: &str) -> bool {
+        matches!(self.method, Method::SentencePiece { .. })
+            && self.fields.value("general.architecture").is_some_and(|name| name == "phi3")
+            && !["<unk>", "<s>", "<|endoftext|>"].contains(&text)
+    }
+
     /// The value of `tokenizer.ggml.KEY`.
     pub fn setting<T: serde::de::DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         self.fields.get(&format!("tokenizer.ggml.{key}"))
@@ -183,8 +193,11 @@ pub fn stop_tokens(metadata: &Metadata) -> Result<Vec<u32>> {
     // Ollama's converter keeps the whole list.
     let listed = metadata.numbers("tokenizer.ggml.eos_token_ids")?.unwrap_or_default();
     stops.extend(listed.into_iter().filter(|&id| id >= 0.0).map(|id| id as u32));
-    let tokens = metadata.texts(TOKENS)?.into_iter().flat_map(Texts::iter);
-    stops.extend((0..).zip(tokens).filter(|(_, text)| ENDS_OF_TEXT.contains(text)).map(|t| t.0));
+    let tokens = Vec::from_iter(metadata.texts(TOKENS)?.into_iter().flat_map(Texts::iter));
+    // It ends Phi's turn, but only one part of gpt-oss's answer.
+    let ends_a_turn = !tokens.contains(&"<|return|>");
+    let is_end = |text: &str| ENDS_OF_TEXT.contains(&text) || (ends_a_turn && text == "<|end|>");
+    stops.extend((0..).zip(tokens).filter(|(_, text)| is_end(text)).map(|(id, _)| id));
     Ok(stops)
 }
 

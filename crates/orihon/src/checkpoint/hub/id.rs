@@ -16,6 +16,9 @@ pub struct RepoId {
 
 impl RepoId {
     pub fn parse(text: &str) -> Option<Self> {
+        // As a browser shows it, and as Ollama takes it.
+        let hosts = ["https://huggingface.co/", "huggingface.co/", "https://hf.co/", "hf.co/"];
+        let text = hosts.iter().find_map(|host| text.strip_prefix(host)).unwrap_or(text);
         let (text, quant) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
         let (name, revision) = text.split_once('@').unwrap_or((text, MAIN));
         // The revision may come last instead.

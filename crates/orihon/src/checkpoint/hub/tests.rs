@@ -194,6 +194,9 @@ fn a_revision_may_have_slashes_but_no_id_leaves_the_cache() {
     let hub = MockHub::serving("qwen3");
     hub.open("org/model@refs/pr/1", &|_| {}).unwrap();
     assert_eq!(fs::read_to_string(hub.cached("refs/refs/pr/1")).unwrap(), COMMIT);
+    for text in ["hf.co/a/b:Q8_0", "https://huggingface.co/a/b:Q8_0"] {
+        assert_eq!(RepoId::parse(text).unwrap(), RepoId::parse("a/b:Q8_0").unwrap());
+    }
     for text in ["model", "a/b/c", "./a", "../a", "/a", "a/b@", "a/b@../c", "a--b/c", "a/b c"] {
         assert_eq!(RepoId::parse(text), None, "{text}");
     }

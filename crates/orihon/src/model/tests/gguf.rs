@@ -55,9 +55,38 @@ fn scaling_metadata_means_what_it_means_in_a_config() {
                 "qwen3.rope.scaling.yarn_beta_fast": 8, "qwen3.rope.scaling.yarn_truncate": false}),
             &json!({"type": "yarn", "factor": 4, "beta_fast": 8, "truncate": false}),
         ),
+        (
+            json!({"qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.factor": 4,
+                "qwen3.rope.scaling.beta_fast": 8, "qwen3.rope.scaling.extrapolation_factor": 1}),
+            &json!({"type": "yarn", "factor": 4, "beta_fast": 8}),
+        ),
     ] {
         assert_eq!(configured("qwen3", fields.clone()).ropes, of_config(scaling), "{fields}");
     }
+}
+
+#[test]
+fn gemma_has_its_defaults_and_ollamas_keys() {
+    let config = |name, fields| {
+        let scratch = Draft::of(name).set(fields).save();
+        let config = scratch.open().unwrap().config().clone();
+        move |key| config.value(key).cloned().unwrap_or_default()
+    };
+    let ollamas = |layers| {
+        let fields = json!({"gemma3.block_count": layers, "gemma3.final_logit_softcapping": 0,
+            "gemma3.attention.layer_norm_rms_epsilon": null, "gemma3.rope.freq_base": null,
+            "gemma3.rope.freq_base_swa": null, "gemma3.rope.scaling.type": null,
+            "gemma3.rope.scaling.factor": null, "gemma3.attention.sliding_window_pattern": null,
+            "gemma3.rope.local.freq_base": 500, "gemma3.rope.global.freq_base": 7000});
+        config("gemma3_plain", fields)
+    };
+    let large = ollamas(34);
+    let numbers = ["rms_norm_eps", "rope_local_base_freq", "rope_theta", "final_logit_softcapping"];
+    assert_eq!(numbers.map(|key| large(key).as_f64()), [Some(1e-6), Some(500.0), Some(7e3), None]);
+    assert_eq!(large("rope_scaling"), json!({"rope_type": "linear", "factor": 8}));
+    assert_eq!(ollamas(26)("rope_scaling"), Value::Null);
+    let second = config("gemma2_plain", json!({"gemma2.attention.sliding_window": null}));
+    assert_eq!(second("sliding_window"), 4096);
 }
 
 #[test]
@@ -143,6 +172,7 @@ fn bad_metadata_is_refused_by_its_own_key() {
         ("llama.rope.scaling.type", json!("longrope"), "is \"longrope\""),
         ("llama.rope.scaling.factor", json!(0.5), "must be 1 or more"),
         ("llama.rope.scaling.yarn_attn_factor", json!(0.8), "is 0.8"),
+        ("llama.rope.scaling.alpha", json!(1000), "is set, and this scaling is not supported"),
     ] {
         let result = load(&Draft::of("llama").set(json!({key: value})));
         assert_refused(result, &[&format!("model.gguf: {key} {words}")]);

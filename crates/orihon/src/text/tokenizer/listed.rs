@@ -91,8 +91,9 @@ fn vocab(list: &TokenList) -> Result<Vocab> {
 pub fn added_tokens(list: &TokenList) -> Result<Vec<AddedToken>> {
     let added = (0..).zip(&list.tokens).filter_map(|(id, &(text, kind))| {
         let is_special = list.is_special(id);
-        (is_special || kind == TokenKind::Added)
-            .then(|| AddedToken::from(text, is_special).normalized(false))
+        (is_special || kind == TokenKind::Added).then(|| {
+            AddedToken::from(text, is_special).normalized(false).rstrip(list.swallows_space(text))
+        })
     });
     let added: Vec<_> = added.collect();
     if added.iter().map(|token| token.content.len()).sum::<usize>() > MAX_ADDED_BYTES {

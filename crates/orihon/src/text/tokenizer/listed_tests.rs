@@ -90,6 +90,13 @@ fn a_sentencepiece_list_gives_the_ids_of_its_tokenizer_json() {
         "tokenizer.ggml.bos_token_id": null, "tokenizer.ggml.eos_token_id": null,
     }));
     assert_same(&load(&draft).unwrap(), &sample.ours, 1000);
+    let think = |tokenizer: &Tokenizer, text| tokenizer.encode(text, false).unwrap();
+    let phi =
+        load(&draft.clone().set(json!({"general.architecture": "phi3", "phi3.block_count": 1,
+        "phi3.context_length": 8, "phi3.embedding_length": 8, "phi3.attention.head_count": 1,
+        "phi3.feed_forward_length": 8, "phi3.attention.layer_norm_rms_epsilon": 1e-5})))
+        .unwrap();
+    assert_eq!(think(&phi, "<think>\nhe<s>\n"), think(&sample.ours, "<think>he<s>\n"));
     let bare =
         json!({"tokenizer.ggml.add_space_prefix": false, "tokenizer.ggml.add_bos_token": false});
     let tokens = load(&draft.set(bare)).unwrap().encode("he", true).unwrap();
@@ -154,6 +161,14 @@ fn every_source_of_stop_tokens_counts() {
     };
     assert_eq!(ending(" <end>\n<|im_start|>"), [0, 2, 402]);
     assert_eq!(ending("\nuser: <end>"), [0, 2]);
+}
+
+#[test]
+fn known_ends_of_a_turn_stop_whatever_their_type_but_for_the_inner_end_of_gpt_oss() {
+    for (other, stops) in [("<turn|>", [true, true]), ("<|return|>", [false, true])] {
+        let tokenizer = load(&ending_with(&[("<|end|>", 4.0), (other, 4.0)])).unwrap();
+        assert_eq!([401, 402].map(|token| tokenizer.is_stop(token)), stops, "{other}");
+    }
 }
 
 #[test]

@@ -138,7 +138,8 @@ impl Weights {
         self.0.fill(|| {
             // SAFETY: the hold keeps the memory, and nothing else touches it until it is filled.
             let bytes = unsafe { slice::from_raw_parts_mut(self.start(), self.0.0.bytes) };
-            Self::pack(placement, pool, bytes).and(self.0.0.check_files())
+            let read = Self::pack(placement, pool, bytes);
+            self.0.0.check_files().and(read)
         })
     }
 

@@ -78,7 +78,7 @@ impl Weights {
                 let to = (&*self.placement, self.start());
                 // SAFETY: the hold keeps the memory, and nothing else touches it until it is filled.
                 let read = unsafe { reading::read((gpu, &stream), kernels, to, self.threads) };
-                return read.and(self.hold.0.check_files());
+                return self.hold.0.check_files().and(read);
             };
             let (stream, copy) = fetching.insert((stream, copy));
             // SAFETY: the hold and the copy are kept until the stream is dropped, which waits.

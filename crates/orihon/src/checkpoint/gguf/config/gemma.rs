@@ -1,23 +1,46 @@
 //! The keys of Gemma 2, 3 and 4.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::super::tensors::{self, layer_of};
 use super::Translation;
-use super::rotary::TURNED;
+use super::rotary::{KIND, TURNED};
 use crate::Result;
 
 const LOCAL_BASE: (&str, &str) = ("rope.freq_base_swa", "rope_local_base_freq");
-const SOFTCAP: (&str, &str) = ("final_logit_softcapping", "final_logit_softcapping");
+/// Of Gemma 3's 4B, 12B and 27B.
+const SCALED_LAYERS: [usize; 3] = [34, 48, 62];
 
 pub fn second(config: &mut Translation) -> Result<()> {
     config.copy(&[("attn_logit_softcapping", "attn_logit_softcapping")])?;
-    earlier(config, 46)
+    earlier(config, 46)?;
+    if config.take("attention.sliding_window")?.is_none() {
+        config.fields["sliding_window"] = 4096.into();
+    }
+    Ok(())
 }
 
+/// Ollama's converter has its own keys for RoPE, and leaves out what all releases share.
 pub fn third(config: &mut Translation) -> Result<()> {
+    config.fields["rms_norm_eps"] = 1e-6.into();
+    config
+        .copy(&[("rope.local.freq_base", LOCAL_BASE.1), ("rope.global.freq_base", "rope_theta")])?;
     config.copy(&[LOCAL_BASE])?;
-    earlier(config, 62)
+    earlier(config, 62)?;
+    let is_silent = config.take(KIND)?.is_none() && config.fields["rope_scaling"].is_null();
+    if is_silent && SCALED_LAYERS.contains(&config.layers) {
+        config.fields["rope_scaling"] = json!({"rope_type": "linear", "factor": 8});
+    }
+    Ok(())
+}
+
+/// Zero is none.
+fn softcap(config: &mut Translation) -> Result<()> {
+    const KEY: &str = "final_logit_softcapping";
+    if let Some(cap) = config.take(KEY)? {
+        config.set(KEY, KEY, Some(cap).filter(|cap| cap.as_f64() != Some(0.0)));
+    }
+    Ok(())
 }
 
 /// No key gives the scale of the scores. Only the 27B, of `largest` layers, has one of its own.
@@ -27,7 +50,7 @@ fn earlier(config: &mut Translation, largest: usize) -> Result<()> {
     config.fields["query_pre_attn_scalar"] =
         if config.layers == largest { shared } else { head_size }.into();
     tensors::mark_added_ones(config.tensors);
-    config.copy(&[SOFTCAP])?;
+    softcap(config)?;
     windows(config).map(drop)
 }
 
@@ -35,17 +58,17 @@ fn earlier(config: &mut Translation, largest: usize) -> Result<()> {
 fn windows(config: &mut Translation) -> Result<Option<Vec<bool>>> {
     const KEY: &str = "attention.sliding_window_pattern";
     config.window()?;
-    let Some(list) = config.take_list(KEY)? else {
-        return config.copy(&[(KEY, "sliding_window_pattern")]).map(|()| None);
-    };
-    let name = |&slides: &f64| if slides == 0.0 { "full_attention" } else { "sliding_attention" };
-    config.set(KEY, "layer_types", Vec::from_iter(list.iter().map(name)));
-    Ok(Some(list.into_iter().map(|slides| slides != 0.0).collect()))
+    let slides = config.layer_types(KEY, "sliding_attention")?;
+    if slides.is_none() {
+        config.copy(&[(KEY, "sliding_window_pattern")])?;
+    }
+    Ok(slides)
 }
 
 pub fn fourth(config: &mut Translation) -> Result<()> {
     config.norms_and_rope()?;
-    config.copy(&[LOCAL_BASE, SOFTCAP, ("attention.shared_kv_layers", "num_kv_shared_layers")])?;
+    softcap(config)?;
+    config.copy(&[LOCAL_BASE, ("attention.shared_kv_layers", "num_kv_shared_layers")])?;
     config.require(&[("embedding_length_per_layer_input", "hidden_size_per_layer_input")])?;
     for (field, [key, value, turned]) in [
         (

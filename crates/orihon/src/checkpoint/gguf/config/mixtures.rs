@@ -60,7 +60,8 @@ pub fn deepseek(config: &mut Translation) -> Result<()> {
     // Newer files describe the latent under the usual keys.
     config.take("attention.head_count_kv")?;
     let mut either = |newer, older| {
-        Ok::<_, crate::Error>(config.take_size(newer)?.unwrap_or(config.required_size(older)?))
+        let sizes = [config.take_size(newer)?, config.take_size(older)?];
+        sizes[0].or(sizes[1]).ok_or_else(|| config.fault(older, "is missing"))
     };
     let key_size = either("attention.key_length_mla", "attention.key_length")?;
     let value_size = either("attention.value_length_mla", "attention.value_length")?;
@@ -79,7 +80,6 @@ pub fn deepseek(config: &mut Translation) -> Result<()> {
 }
 
 pub fn qwen3_5(config: &mut Translation) -> Result<()> {
-    const KINDS: &str = "attention.recurrent_layers";
     if config.take_size("expert_count")?.is_some() {
         config.require(COUNTS).and(config.require(EXPERT_WIDTH))?;
         config
@@ -90,11 +90,7 @@ pub fn qwen3_5(config: &mut Translation) -> Result<()> {
     config.partial_rotation(head_size)?;
     config.norms_and_rope()?;
     config.copy(&[("full_attention_interval", "full_attention_interval")])?;
-    if let Some(list) = config.take_list(KINDS)? {
-        let name = |recurs: f64| if recurs == 0.0 { "full_attention" } else { "linear_attention" };
-        let layers = config.size("num_hidden_layers")?;
-        config.set(KINDS, "layer_types", Vec::from_iter(list.into_iter().take(layers).map(name)));
-    }
+    config.layer_types("attention.recurrent_layers", "linear_attention")?;
     config.require(&[
         ("ssm.conv_kernel", "linear_conv_kernel_dim"),
         ("ssm.state_size", "linear_key_head_dim"),

@@ -31,7 +31,7 @@ const REQUIRED: Keys = &[
 ];
 /// Keys that change a model in ways that its family may lack: the value that does not, and what the
 /// key is.
-const UNSUPPORTED: [(&str, Option<f64>, &str); 9] = [
+const UNSUPPORTED: [(&str, Option<f64>, &str); 10] = [
     ("expert_count", Some(0.0), "a mixture of experts in this family"),
     ("attention.sliding_window", Some(0.0), "a window in this family"),
     ("attention.scale", Some(0.0), "a scale of its own"),
@@ -39,20 +39,23 @@ const UNSUPPORTED: [(&str, Option<f64>, &str); 9] = [
     ("attention.max_alibi_bias", Some(0.0), "ALiBi"),
     ("rope.scaling.attn_factor", Some(1.0), "this scaling"),
     ("rope.scaling.yarn_ext_factor", Some(1.0), "this scaling"),
+    ("rope.scaling.extrapolation_factor", Some(1.0), "this scaling"),
     ("rope.scaling.yarn_log_multiplier", Some(0.0), "this scaling"),
     // The converter writes two fields of different meanings under this one key.
     ("rope.scaling.yarn_attn_factor", None, "this scaling"),
 ];
 /// Keys that converters write and that say nothing more about these families.
-const IDLE: [&str; 9] = [
+const IDLE: [&str; 11] = [
     POOLING,
     "classifier.",
     "expert_used_count",
     "use_parallel_residual",
     "tensor_data_layout",
-    "rope.scaling.",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
     "rope.dimension_sections",
     "vision.",
+    "mm.",
     "audio.",
 ];
 
@@ -150,12 +153,23 @@ impl Translation<'_> {
         Ok(())
     }
 
+    /// A field that is set already is the default for its key.
     fn require(&mut self, keys: Keys) -> Result<()> {
         for (key, field) in keys {
-            let value = self.take(key)?.ok_or_else(|| self.fault(key, "is missing"))?;
-            self.set(key, field, value);
+            let value = self.take(key)?.or_else(|| self.fields.get(field).cloned());
+            self.set(key, field, value.ok_or_else(|| self.fault(key, "is missing"))?);
         }
         Ok(())
+    }
+
+    /// The list under `key`, if there is one, says which layers are of this kind and not full.
+    fn layer_types(&mut self, key: &'static str, kind: &str) -> Result<Option<Vec<bool>>> {
+        let Some(list) = self.take_list(key)? else { return Ok(None) };
+        let list = Vec::from_iter(list.into_iter().map(|is_kind| is_kind != 0.0));
+        let names = list.iter().map(|&is_kind| if is_kind { kind } else { "full_attention" });
+        let layers = self.size("num_hidden_layers")?;
+        self.set(key, "layer_types", Vec::from_iter(names.take(layers)));
+        Ok(Some(list))
     }
 
     fn so_far(&self) -> Json {
@@ -190,9 +204,13 @@ impl Translation<'_> {
         }
         let (fields, prefix) = (&self.metadata.fields, self.full(""));
         for key in fields.keys().filter_map(|key| key.strip_prefix(&prefix)) {
-            if !self.used.contains(key) && !IDLE.iter().any(|idle| key.starts_with(idle)) {
-                tracing::warn!("{} is not known and has no effect", fields.place(&self.full(key)));
+            if self.used.contains(key) || IDLE.iter().any(|idle| key.starts_with(idle)) {
+                continue;
             }
+            if key.starts_with("rope.scaling.") {
+                return Err(self.fault(key, "is set, and this scaling is not supported"));
+            }
+            tracing::warn!("{} is not known and has no effect", fields.place(&self.full(key)));
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use crate::checkpoint::document::file_fault;
 use crate::ops::{Source, Tensor};
 
 const MAX_HEAD_SIZE: usize = 1 << 16;
+pub const KIND: &str = "rope.scaling.type";
 const FACTOR: &str = "rope.scaling.factor";
 pub const TURNED: &str = "rope.dimension_count";
 pub const INNER: Keys = &[("feed_forward_length", "intermediate_size")];
@@ -17,6 +18,9 @@ const YARN: Keys = &[
     ("rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast"),
     ("rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow"),
     ("rope.scaling.yarn_truncate", "rope_scaling.truncate"),
+    // As Ollama's converter spells them.
+    ("rope.scaling.beta_fast", "rope_scaling.beta_fast"),
+    ("rope.scaling.beta_slow", "rope_scaling.beta_slow"),
 ];
 
 impl Translation<'_> {
@@ -69,10 +73,11 @@ impl Translation<'_> {
 
     /// As in llama.cpp, a factor of zero is unset, and a factor with no type is linear.
     fn scaling(&mut self) -> Result<()> {
-        const KIND: &str = "rope.scaling.type";
         let (newer, older) = (self.take(FACTOR)?, self.take("rope.scale_linear")?);
         let factor = newer.or(older).filter(|factor| factor.as_f64() != Some(0.0));
         let kind = self.take(KIND)?.unwrap_or("linear".into());
+        // They mean nothing to another kind.
+        self.used.extend(YARN.iter().map(|(key, _)| key));
         if kind == "none" || (kind == "linear" && factor.is_none()) {
             return Ok(());
         }

@@ -90,31 +90,21 @@ impl Room {
     }
 
     pub fn new(loading: Loading) -> Result<Self> {
-        let [
-            choices,
-            counts,
-            starts,
-            segments,
-            gathered,
-            inner,
-            rounded,
-            scales,
-            shared_inner,
-            shared_results,
-        ] = loading.buffers(Self::sizes(loading.design))?;
-        loading.stream.clear(&counts)?;
-        Ok(Self {
-            choices,
-            counts,
-            starts,
-            segments,
-            gathered,
-            inner,
-            rounded,
-            scales,
-            shared_inner,
-            shared_results,
-        })
+        let mut buffers = loading.buffers(Self::sizes(loading.design))?.into_iter();
+        let mut next = || buffers.next().expect("each field has a size");
+        let room = Self {
+            choices: next(),
+            counts: next(),
+            starts: next(),
+            segments: next(),
+            gathered: next(),
+            inner: next(),
+            rounded: next(),
+            scales: next(),
+            shared_inner: next(),
+            shared_results: next(),
+        };
+        loading.stream.clear(&room.counts).map(|()| room)
     }
 }
 
