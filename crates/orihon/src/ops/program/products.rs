@@ -112,7 +112,6 @@ impl Epilogue {
         if let Self::Gate(_) = self { 2 } else { 1 }
     }
 
-    #[cfg(feature = "cuda")]
     pub fn activation(self) -> Option<Activation> {
         match self {
             Self::Store | Self::Add => None,
