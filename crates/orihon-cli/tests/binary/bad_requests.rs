@@ -64,7 +64,7 @@ fn invalid_prompts_and_messages_are_refused() {
     ] {
         server.complete(json!({"prompt": prompt})).error(400, cause);
     }
-    server.complete(json!({"prompt": vec!["a"; 9], "n": 128})).error(400, "from 1 to 1024");
+    server.complete(json!({"prompt": vec!["a"; 9], "n": 128})).error(400, "at most 1024");
     let image = json!({"type": "image_url", "image_url": {"url": "data:,"}});
     for (messages, field) in [
         (json!(null), "messages"),
