@@ -1,48 +1,83 @@
-"""Serves two small real models with the binary that the ORIHON variable names."""
+"""Serves small real models with the binary that the ORIHON variable names."""
 
 import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from contextlib import contextmanager
 
-import openai
 import pytest
+from common import MODEL, anthropic_client, openai_client
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "embedder=sentence-transformers/all-MiniLM-L6-v2"
 START_SECONDS = 600  # The first run downloads the model.
 
+# SmolLM2's turns, with the answer opened as reasoning models open it.
+THINKING_TEMPLATE = r"""
+{%- for message in messages -%}
+{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+{{ '<|im_start|>assistant\n<think>\n' }}
+{%- endif -%}
+"""
+
 
 @pytest.fixture(scope="session")
-def model() -> str:
+def serve(tmp_path_factory):
+    """`with serve(*arguments) as url` runs `orihon serve`. The URL has no /v1."""
+    binary = os.environ.get("ORIHON") or pytest.exit("set ORIHON to the orihon binary", 2)
+
+    @contextmanager
+    def serving(*arguments):
+        log = tmp_path_factory.mktemp("server") / "log"
+        with log.open("wb") as stderr:
+            server = subprocess.Popen(
+                [binary, "serve", *map(str, arguments), "--port", "0"],
+                stderr=stderr,
+                env={**os.environ, "ORIHON_LOG": "orihon=info"},
+            )
+        try:
+            deadline = time.monotonic() + START_SECONDS
+            while not (listening := re.search(r"listening on (\S+)\n", log.read_text())):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    pytest.fail(f"the server did not start:\n{log.read_text()}")
+                time.sleep(0.1)
+            yield listening[1]
+        finally:
+            server.kill()
+            server.wait()
+
+    return serving
+
+
+@pytest.fixture(scope="session")
+def model():
     return MODEL
 
 
 @pytest.fixture(scope="session")
-def client(tmp_path_factory: pytest.TempPathFactory) -> Iterator[openai.OpenAI]:
-    binary = os.environ.get("ORIHON") or pytest.exit("set ORIHON to the orihon binary", 2)
-    log = tmp_path_factory.mktemp("server") / "log"
-    with log.open("wb") as stderr:
-        server = subprocess.Popen(
-            [binary, "serve", MODEL, EMBEDDER, "--device", "cpu", "--port", "0"],
-            stderr=stderr,
-            env={**os.environ, "ORIHON_LOG": "orihon=info"},
-        )
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not (listening := re.search(r"listening on (\S+)\n", log.read_text())):
-            if server.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"the server did not start:\n{log.read_text()}")
-            time.sleep(0.1)
-        with openai.OpenAI(
-            base_url=f"{listening[1]}/v1",
-            api_key="unused",
-            max_retries=0,
-            timeout=120,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        ) as connected:
-            yield connected
-    finally:
-        server.kill()
-        server.wait()
+def url(serve):
+    with serve(MODEL, EMBEDDER, "--device", "cpu") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def thinking_url(serve, tmp_path_factory):
+    """The same model, whose every answer starts inside `<think>`."""
+    template = tmp_path_factory.mktemp("template") / "thinking.jinja"
+    template.write_text(THINKING_TEMPLATE.strip())
+    with serve(MODEL, "--device", "cpu", "--chat-template", template) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def client(url):
+    with openai_client(url) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def messages_client(url):
+    with anthropic_client(url) as connected:
+        yield connected
