@@ -131,6 +131,10 @@ def test_shift_enter_and_composition_do_not_send(page):
 
 
 def test_stop_ends_the_stream(page):
+    def never_end(route):
+        route.continue_(post_data={**route.request.post_data_json, "ignore_eos": True})
+
+    page.route(CHAT, never_end)
     answer = send(page, STORY)
     expect(answer.locator(".figures")).to_contain_text("tokens/s")
     with page.expect_event("requestfailed", lambda request: request.method == "POST"):
@@ -194,6 +198,22 @@ def test_markdown_and_reasoning_are_rendered(page):
     answer.get_by_role("button", name="Copy").click()
     expect(answer.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == f'print("{"long " * 40}")'
+
+
+def test_markdown_in_pieces_looks_as_it_does_whole(page):
+    script = """async (text) => {
+        const { MarkdownStream } = await import("./page/markdown.js");
+        window.stream = new MarkdownStream();
+        document.getElementById("turns").append(stream.element);
+        for (const piece of text.match(/\\d|.{1,40}|\\n/g)) {
+            stream.append(piece);
+            await new Promise((resolve) => setTimeout(resolve, 35));
+        }
+    }"""
+    page.evaluate(script, MARKDOWN.split("[far]:")[0] + "End")
+    expect(page.locator(".markdown")).to_contain_text("End")
+    in_pieces = page.evaluate("stream.element.innerHTML")
+    assert in_pieces == page.evaluate("stream.finish(), stream.element.innerHTML")
 
 
 def test_hostile_output_stays_text(page):
