@@ -51,6 +51,11 @@ def serve(tmp_path_factory):
     return serving
 
 
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def model():
     return MODEL

@@ -5,6 +5,7 @@ from functools import partial
 
 import openai
 import pytest
+from common import ECHO, ECHOED, OVERLONG, assistant, user, validated
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -25,11 +26,6 @@ def complete(client, model):
     return partial(create, model=model, prompt=WEEK, temperature=0, max_tokens=4)
 
 
-def validated(reply):
-    """The client builds its types without checking them."""
-    return type(reply).model_validate(reply.to_dict())
-
-
 def test_the_model_is_listed_under_its_hub_id(client, model):
     listed, _ = client.models.list()
     assert validated(client.models.retrieve(model)).id == listed.id == model
@@ -45,6 +41,12 @@ def test_a_chat_is_answered_and_can_be_continued(chat):
     later = chat(messages=[*FRANCE, choice.message, question], max_tokens=20)
     assert "Rome" in later.choices[0].message.content
     assert later.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_final_message_can_be_continued(chat):
+    continuing = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = chat(messages=[user(ECHO), assistant("The sky")], extra_body=continuing)
+    assert "The sky" + reply.choices[0].message.content == ECHOED
 
 
 def test_a_streamed_chat_equals_the_whole_one(client, chat):
@@ -97,15 +99,15 @@ def test_concurrent_requests_get_the_answers_they_get_alone(complete):
         ({"model": "absent"}, openai.NotFoundError, "model", "model_not_found"),
         ({"seed": "lucky"}, openai.BadRequestError, "seed", None),
         (
-            {"messages": [{"role": "user", "content": "many words " * 5000}], "stream": True},
+            {"messages": [user(OVERLONG)], "stream": True},
             openai.BadRequestError,
             "messages",
             "context_length_exceeded",
         ),
         (
-            {"response_format": {"type": "json_object"}},
+            {"extra_body": {"min_tokens": 4}},
             openai.BadRequestError,
-            "response_format",
+            "min_tokens",
             "unsupported_parameter",
         ),
     ],
