@@ -16,6 +16,12 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Server:
     url: str
     model: str
+    # Known only for a server that the script started.
+    pid: int | None = None
+
+    def get(self, path: str) -> Any:
+        with DIRECT.open(self.url + path, timeout=60) as response:
+            return json.load(response)
 
     def lines(self, path: str, body: Json) -> Iterator[bytes]:
         data = json.dumps({"model": self.model, **body}).encode()

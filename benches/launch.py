@@ -28,7 +28,7 @@ def serve(orihon: str, model: str, options: list[str], lifetime: float) -> Itera
                 if process.poll() is not None:
                     raise RuntimeError(f"the server ended with code {process.returncode}")
                 time.sleep(0.02)
-            yield Server(url[1].decode(), "m")
+            yield Server(url[1].decode(), "m", process.pid)
         except Exception as error:
             reply = error.read().decode() if isinstance(error, HTTPError) else ""
             age, tail = time.monotonic() - start, log.read_text(errors="replace")[-800:]
