@@ -31,7 +31,7 @@ use std::sync::LazyLock;
 use checkpoint::{Checkpoint, Fetch};
 use error::{Error, ErrorKind, Result};
 use tempfile::NamedTempFile;
-use text::Message;
+use text::{Chat, LastTurn, Message};
 
 static FILE: LazyLock<NamedTempFile> =
     LazyLock::new(|| NamedTempFile::with_suffix(".gguf").unwrap());
@@ -57,8 +57,8 @@ fn read_weights(checkpoint: &Checkpoint) -> Result<()> {
 }
 
 fn use_text(checkpoint: &Checkpoint) -> Result<()> {
-    let (tokenizer, template) = text::load(checkpoint)?;
+    let (tokenizer, template) = text::load(checkpoint, None)?;
     let tokens = tokenizer.encode("ab  a<s>b 12 é\n", true)?;
     tokenizer.decode(&tokens, true)?;
-    template.iter().try_for_each(|t| t.render(&[Message::user("ab")], true).map(drop))
+    template.iter().try_for_each(|t| t.render(Chat::of([Message::user("ab")], LastTurn::New)).map(drop))
 }

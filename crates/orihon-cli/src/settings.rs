@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use orihon::{KvType, ModelBuilder, Quantization, Speculation};
+use orihon::{KvType, ModelBuilder, Quantization, Speculation, ToolFormat};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -23,6 +23,8 @@ pub struct ModelSettings {
     pub kv_type: Option<KvType>,
     pub max_context: Option<usize>,
     pub chat_template: Option<PathBuf>,
+    #[serde(deserialize_with = "parsed")]
+    pub tool_format: Option<ToolFormat>,
     pub tokenizer: Option<PathBuf>,
     /// `ngram`, `none`, or the source of a draft model.
     pub speculate: Option<String>,
@@ -57,6 +59,7 @@ impl ModelSettings {
             kv_type: self.kv_type.or(defaults.kv_type),
             max_context: self.max_context.or(defaults.max_context),
             chat_template: self.chat_template.or(defaults.chat_template),
+            tool_format: self.tool_format.or(defaults.tool_format),
             tokenizer: self.tokenizer.or(defaults.tokenizer),
             speculate: self.speculate.or(defaults.speculate),
             deterministic: self.deterministic.or(defaults.deterministic),
@@ -113,6 +116,7 @@ impl ModelSettings {
         let ceiling = self.context_ceiling.filter(|_| self.max_context.is_none());
         let builder = ceiling.into_iter().fold(builder, ModelBuilder::context_ceiling);
         let builder = self.chat_template.iter().fold(builder, ModelBuilder::chat_template);
+        let builder = self.tool_format.into_iter().fold(builder, ModelBuilder::tool_format);
         let builder = self.tokenizer.iter().fold(builder, ModelBuilder::tokenizer);
         let builder = self.speculation().into_iter().fold(builder, ModelBuilder::speculate);
         let builder = self.deterministic.into_iter().fold(builder, ModelBuilder::deterministic);

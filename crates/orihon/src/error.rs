@@ -10,6 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    overflow: Option<[usize; 2]>,
 }
 
 /// The class of an [`Error`], for programs that react to it.
@@ -35,7 +36,11 @@ impl Error {
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), overflow: None }
+    }
+
+    pub(crate) fn too_long(message: String, tokens: usize, most: usize) -> Self {
+        Self { overflow: Some([tokens, most]), ..Self::new(ErrorKind::ContextLength, message) }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -57,6 +62,11 @@ impl Error {
     pub(crate) fn device(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Device, message)
     }
+}
+
+/// The tokens of a prompt that is too long, and the most that it could have had.
+pub fn overflow(error: &Error) -> Option<[usize; 2]> {
+    error.overflow
 }
 
 impl fmt::Display for Error {

@@ -1,5 +1,6 @@
 //! What only the `orihon` binary needs. It is outside the crate's promise of stability.
 
+pub use crate::error::overflow;
 pub use crate::memory::bytes::Bytes;
 pub use crate::memory::timing::{median, time_pages};
 pub use crate::trials::{
@@ -12,5 +13,5 @@ pub use crate::{
     backend::survey::{Finding, survey},
     checkpoint::{LocalModel, local_models},
     engine::inspect::{Description, describe, pull},
-    engine::{MAX_TEXT_BYTES, simulate_fault},
+    engine::{Activity, MAX_TEXT_BYTES, activity, simulate_fault},
 };

@@ -29,6 +29,8 @@ mod checkpoint;
 #[cfg(feature = "engine")]
 mod engine;
 #[cfg(feature = "engine")]
+mod grammar;
+#[cfg(feature = "engine")]
 mod model;
 #[cfg(feature = "engine")]
 mod schedule;
@@ -45,5 +47,6 @@ pub use {
         ModelInfo, ModelMemory, Quantization, Request, Results, Speculation, Summary, Task, Texts,
         Token,
     },
-    text::{Message, Role},
+    grammar::Constraint,
+    text::{Effort, LastTurn, Message, Role, Tool, ToolCall, ToolChoice, ToolFormat},
 };

@@ -1,6 +1,6 @@
-//! Streams an answer to stdout, and tells how it ended on stderr.
+//! Streams an answer to stdout, and its reasoning and how it ended to stderr.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 use orihon::{Event, FinishReason, Model, Summary};
@@ -16,12 +16,24 @@ pub fn answer(
 ) -> Result<String> {
     let on_terminal = io::stdout().is_terminal();
     let mut text = String::new();
-    let mut ending = Ok(None);
+    let (mut ending, mut is_reasoning) = (Ok(None), false);
     for event in events {
+        let ends_reasoning = match &event {
+            Ok(Event::Reasoning(_)) => false,
+            Ok(Event::Token(token)) => !token.text().is_empty(),
+            _ => true,
+        };
+        if ends_reasoning && std::mem::take(&mut is_reasoning) {
+            note("\n[end of reasoning]");
+        }
         match event {
             Ok(Event::Token(token)) => {
                 text += token.text();
                 if on_terminal { print(inert(token.text())) } else { print(token.text()) }?;
+            }
+            Ok(Event::Reasoning(thought)) => {
+                is_reasoning = true;
+                _ = write!(io::stderr(), "{}", inert(&thought));
             }
             Ok(Event::Done(summary)) => ending = Ok(Some(summary)),
             Ok(_) => {}

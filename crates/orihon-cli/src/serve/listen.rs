@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::server::{self, Catalog};
+use crate::server::{self, Access, Catalog};
 
 /// How long running requests may go on after a signal.
 const GRACE: Duration = Duration::from_secs(30);
@@ -18,13 +18,13 @@ const GRACE: Duration = Duration::from_secs(30);
 const LAST_WORDS: Duration = Duration::from_secs(2);
 const FAULT_POLL: Duration = Duration::from_millis(250);
 
-pub async fn listen(listener: TcpListener, catalog: Catalog) -> Result<()> {
-    let (engine, routes) = (catalog.engine.clone(), server::routes(catalog));
+pub async fn listen(listener: TcpListener, catalog: Catalog, access: Access) -> Result<()> {
     let mut signalled = stop_signals().context("cannot catch signals")?;
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() {
-        tracing::warn!("whoever can reach {address} can use this server: it asks for no key");
+    if !address.ip().is_loopback() && !access.has_key() {
+        tracing::warn!("whoever can reach {address} can use this server: set --api-key");
     }
+    let (engine, routes) = (catalog.engine.clone(), server::routes(catalog, access));
     tracing::info!("listening on http://{address}");
 
     // Without this, a token may wait for the acknowledgement of the one before.
@@ -93,13 +93,20 @@ mod tests {
     #[test]
     fn a_fault_fails_the_running_request_then_health_and_then_the_server() {
         let engine = Engine::builder().device(Device::Cpu).threads(1).build().unwrap();
-        let rules = Rules { defaults: Default::default(), allow_load: false, offline: true };
+        let rules = Rules {
+            defaults: Default::default(),
+            allow_load: false,
+            offline: true,
+            max_queue: 128,
+            heartbeat: GRACE,
+        };
         let offers = vec![Offer::new("random:tiny".into(), Default::default())];
         let catalog = Catalog::new(engine.clone(), rules, offers).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
-        let server = thread::spawn(move || runtime.block_on(listen(listener, catalog)));
+        let server =
+            thread::spawn(move || runtime.block_on(listen(listener, catalog, Access::default())));
 
         let body = r#"{"prompt": [9], "n": 128, "max_tokens": 400, "ignore_eos": true,
             "stream": true}"#;

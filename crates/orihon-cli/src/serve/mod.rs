@@ -3,16 +3,17 @@
 mod config;
 mod listen;
 
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use orihon::{Engine, EngineBuilder, internal};
+use orihon::{Engine, EngineBuilder, ToolFormat, internal};
 use tokio::net::TcpListener;
 
 use crate::load::{LoadOptions, MODEL_HELP, parse_size};
-use crate::server::{Catalog, Offer, Rules};
+use crate::server::{Access, Catalog, Offer, Rules};
 use crate::settings::ModelSettings;
 
 /// Enough that a few huge prompts keep no small one waiting for the tokenizer.
@@ -38,6 +39,18 @@ pub struct Serve {
     /// Let /models/load name new sources and files
     #[arg(long)]
     allow_load: bool,
+    /// The most sequences of one model that may be waiting, running or unread
+    #[arg(long, value_name = "N", default_value = "4096")]
+    max_queue: NonZeroU32,
+    /// How long a stream may be silent before it sends an empty event
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = parse_heartbeat)]
+    heartbeat: Duration,
+    /// How models write tool calls: hermes, qwen-xml, llama3, mistral, mistral-json, gemma,
+    /// function-gemma, deepseek, deepseek-v3 or harmony [default: as the chat template shows]
+    #[arg(long, value_name = "FORMAT")]
+    tool_format: Option<ToolFormat>,
+    #[command(flatten)]
+    access: Access,
     #[command(flatten)]
     options: LoadOptions,
     #[command(flatten)]
@@ -75,6 +88,11 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     Ok(Duration::from_secs_f64(seconds.min(MAX_IDLE_SECONDS)))
 }
 
+fn parse_heartbeat(text: &str) -> Result<Duration, &'static str> {
+    let period = parse_seconds(text)?;
+    (period >= Duration::from_millis(1)).then_some(period).ok_or("expected at least 0.001 seconds")
+}
+
 impl Serve {
     pub fn execute(self) -> Result<()> {
         let offers = self.offers()?;
@@ -96,7 +114,7 @@ impl Serve {
         if !self.offers_the_disk() {
             catalog.fill()?;
         }
-        runtime.block_on(listen::listen(listener, catalog))
+        runtime.block_on(listen::listen(listener, catalog, self.access.known_as(self.host)))
     }
 
     fn offers_the_disk(&self) -> bool {
@@ -127,7 +145,12 @@ impl Serve {
 
     fn defaults(&self) -> ModelSettings {
         let given = self.options.settings();
-        ModelSettings { max_context: None, context_ceiling: given.max_context, ..given }
+        ModelSettings {
+            max_context: None,
+            context_ceiling: given.max_context,
+            tool_format: self.tool_format,
+            ..given
+        }
     }
 
     fn engine(&self) -> Result<Engine> {
@@ -141,6 +164,12 @@ impl Serve {
         let given = self.defaults();
         let speculate = given.speculate.clone().filter(|_| given.draft().is_none());
         let defaults = ModelSettings { chat_template: None, tokenizer: None, speculate, ..given };
-        Rules { defaults, allow_load: self.allow_load, offline: self.offers_the_disk() }
+        Rules {
+            defaults,
+            allow_load: self.allow_load,
+            offline: self.offers_the_disk(),
+            max_queue: self.max_queue.get(),
+            heartbeat: self.heartbeat,
+        }
     }
 }

@@ -20,6 +20,10 @@ impl Addressed {
         self.body.is_slow_to_parse()
     }
 
+    pub fn len(&self) -> usize {
+        self.body.len()
+    }
+
     /// All but `model`.
     pub fn fields(&self) -> Result<Fields<'_>> {
         let mut fields = self.body.fields()?;

@@ -8,7 +8,7 @@ use orihon::internal::Bytes;
 use super::fields::Fields;
 use super::{Failure, Result};
 
-const MAX_BYTES: usize = 16 << 20;
+pub const MAX_BYTES: usize = 16 << 20;
 /// Most clients see a refusal only after sending everything, so this much is read and dropped.
 const MAX_DISCARDED_BYTES: usize = 256 << 20;
 /// Up to here, parsing takes under a millisecond.
@@ -18,8 +18,12 @@ const QUICK_BYTES: usize = 64 << 10;
 pub struct Body(Vec<u8>);
 
 impl Body {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_slow_to_parse(&self) -> bool {
-        self.0.len() > QUICK_BYTES
+        self.len() > QUICK_BYTES
     }
 
     pub fn fields(&self) -> Result<Fields<'_>> {

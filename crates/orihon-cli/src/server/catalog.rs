@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::http::StatusCode;
@@ -22,11 +23,14 @@ pub struct Catalog {
     leaving: Mutex<Vec<Weak<Served>>>,
 }
 
-/// What holds for the models that are loaded later.
+/// What holds for all models, also those that are loaded later.
 pub struct Rules {
     pub defaults: ModelSettings,
     pub allow_load: bool,
     pub offline: bool,
+    /// The most sequences of one model that may be waiting, running or unread.
+    pub max_queue: u32,
+    pub heartbeat: Duration,
 }
 
 impl Catalog {
@@ -44,9 +48,8 @@ impl Catalog {
         let mut offers = self.offers();
         offers.sort_by_key(|offer| offer.settings.pinned != Some(true));
         let cannot_load = |name: &str| format!("cannot load {name}");
-        let opened = offers.iter().map(|offer| {
-            offer.open(&self.engine, self.rules.offline).with_context(|| cannot_load(&offer.name))
-        });
+        let opened =
+            offers.iter().map(|offer| offer.open(self).with_context(|| cannot_load(&offer.name)));
         for served in opened.collect::<anyhow::Result<Vec<_>>>()? {
             if !served.model.wake_if_room().with_context(|| cannot_load(&served.name))? {
                 tracing::info!("{} does not fit yet, and sleeps until it is used", served.name);
@@ -90,15 +93,15 @@ impl Catalog {
     }
 
     /// Opens a model if this is its first use.
-    pub async fn served(&self, offer: Arc<Offer>) -> Result<Arc<Served>> {
+    pub async fn served(self: &Arc<Self>, offer: Arc<Offer>) -> Result<Arc<Served>> {
         if let Some(served) = offer.served() {
             return Ok(Arc::clone(served));
         }
         let turn = Arc::clone(&offer.opening).lock_owned().await;
-        let (engine, offline) = (self.engine.clone(), self.rules.offline);
+        let catalog = Arc::clone(self);
         apart(move || {
             let _turn = turn;
-            Ok(Arc::clone(offer.open(&engine, offline)?))
+            Ok(Arc::clone(offer.open(&catalog)?))
         })
         .await
     }

@@ -2,20 +2,23 @@
 
 use std::fmt;
 
+use axum::extract::rejection::PathRejection;
 use axum::http::StatusCode;
-use orihon::ErrorKind;
+use orihon::{ErrorKind, internal};
 
 /// Messages quote parts of the request, which may be of any size.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Failure {
     pub status: StatusCode,
     pub message: String,
     pub field: Option<String>,
     pub code: Option<&'static str>,
+    /// The tokens of a prompt that is too long, and the most that would fit.
+    pub overflow: Option<[usize; 2]>,
 }
 
 impl Failure {
@@ -24,7 +27,7 @@ impl Failure {
         if message.len() > MAX_MESSAGE_BYTES {
             message.replace_range(message.floor_char_boundary(MAX_MESSAGE_BYTES).., "...");
         }
-        Self { status, message, field: None, code: None }
+        Self { status, message, field: None, code: None, overflow: None }
     }
 
     /// A bad field. `problem` goes on from its name, as in "is required".
@@ -49,13 +52,21 @@ impl fmt::Display for Failure {
 
 impl std::error::Error for Failure {}
 
+impl From<PathRejection> for Failure {
+    fn from(error: PathRejection) -> Self {
+        Self::new(error.status(), error.body_text())
+    }
+}
+
 impl From<orihon::Error> for Failure {
     fn from(error: orihon::Error) -> Self {
         let with_status = |status| Self::new(status, error.to_string());
         match error.kind() {
             ErrorKind::InvalidInput => with_status(StatusCode::BAD_REQUEST),
             ErrorKind::ContextLength => {
-                with_status(StatusCode::BAD_REQUEST).with_code("context_length_exceeded")
+                let failure =
+                    with_status(StatusCode::BAD_REQUEST).with_code("context_length_exceeded");
+                Self { overflow: internal::overflow(&error), ..failure }
             }
             ErrorKind::OutOfMemory => with_status(StatusCode::SERVICE_UNAVAILABLE),
             _ => with_status(StatusCode::INTERNAL_SERVER_ERROR),

@@ -36,6 +36,18 @@ pub struct Field<'a> {
     json: &'a RawValue,
 }
 
+pub struct Tag<'a> {
+    pub name: String,
+    field: Field<'a>,
+}
+
+impl Tag<'_> {
+    /// `known` lists the names that would do.
+    pub fn unknown(&self, known: &str) -> Failure {
+        self.field.invalid(format!("is {:?}, but only {known} will do", self.name))
+    }
+}
+
 pub enum Sequence {
     Text(String),
     Tokens(Vec<u32>),
@@ -55,6 +67,10 @@ impl<'a> Fields<'a> {
         Some(Field { path: format!("{}{name}", self.prefix), json })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.remaining.contains_key(name)
+    }
+
     pub fn require(&mut self, name: &str) -> Result<Field<'a>> {
         let field = self.take(name);
         field.ok_or_else(|| Failure::invalid(&format!("{}{name}", self.prefix), "is required"))
@@ -62,6 +78,19 @@ impl<'a> Fields<'a> {
 
     pub fn optional<T: Deserialize<'a>>(&mut self, name: &str) -> Result<Option<T>> {
         self.take(name).map(|field| field.parse()).transpose()
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<String> {
+        self.require(name)?.parse()
+    }
+
+    /// Each item of a list that may be absent.
+    pub fn list(&mut self, name: &str) -> Result<Vec<Field<'a>>> {
+        Ok(self
+            .take(name)
+            .map(|list| list.items().map(Vec::from_iter))
+            .transpose()?
+            .unwrap_or_default())
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool> {
@@ -97,19 +126,37 @@ impl<'a> Fields<'a> {
 
     /// Logs the names of the fields that nobody took, each once in the life of the process.
     pub fn finish(self) {
-        static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-        let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
-        let room = MAX_LOGGED_NAMES - logged.len();
-        for name in self.remaining.keys().take(room) {
-            let name = &name[..name.floor_char_boundary(MAX_LOGGED_NAME_BYTES)];
-            if logged.insert(name.into()) {
-                tracing::warn!("ignoring the unknown request field {name:?}");
-            }
-        }
+        let names = self.remaining.keys().take(MAX_LOGGED_NAMES);
+        names.for_each(|name| warn_once("ignoring the unknown request field", name));
+    }
+}
+
+/// For what a client sends with every request.
+pub fn warn_once(what: &'static str, name: &str) {
+    static LOGGED: Mutex<BTreeSet<(&str, String)>> = Mutex::new(BTreeSet::new());
+    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
+    let name = &name[..name.floor_char_boundary(MAX_LOGGED_NAME_BYTES)];
+    if logged.len() < MAX_LOGGED_NAMES && logged.insert((what, name.into())) {
+        tracing::warn!("{what} {name:?}");
     }
 }
 
 impl<'a> Field<'a> {
+    pub fn new(path: impl Into<String>, json: &'a RawValue) -> Self {
+        Self { path: path.into(), json }
+    }
+
+    pub fn json(&self) -> &'a RawValue {
+        self.json
+    }
+
+    /// Its `type`, and its other fields.
+    pub fn tagged(&self) -> Result<(Tag<'a>, Fields<'a>)> {
+        let mut fields = self.object()?;
+        let field = fields.require("type")?;
+        Ok((Tag { name: field.parse()?, field }, fields))
+    }
+
     pub fn parse<T: Deserialize<'a>>(&self) -> Result<T> {
         serde_json::from_str(self.json.get()).map_err(|error| self.invalid(not_valid(&error)))
     }
@@ -121,6 +168,11 @@ impl<'a> Field<'a> {
     pub fn items(&self) -> Result<impl Iterator<Item = Field<'a>>> {
         let items = self.parse::<Vec<&RawValue>>()?.into_iter().enumerate();
         Ok(items.map(|(index, json)| Field { path: format!("{}[{index}]", self.path), json }))
+    }
+
+    pub fn filled_items(&self) -> Result<Vec<Field<'a>>> {
+        let items = Some(Vec::from_iter(self.items()?)).filter(|items| !items.is_empty());
+        items.ok_or_else(|| self.invalid("is empty: it needs at least one item"))
     }
 
     /// The items of a list of from one to `most`.

@@ -1,10 +1,12 @@
 //! What all APIs have in common: one kind of request, and one stream of pieces in reply.
 
+use std::iter;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
-use orihon::{Answer, Event, FinishReason, Request, Token};
+use orihon::{Answer, Event, FinishReason, Request, Summary, Token};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::offer::Served;
@@ -27,12 +29,15 @@ pub struct Order<R> {
 /// The answers to an [`Order`], as they are computed. Dropping it cancels them.
 pub struct Generation {
     pub served: Arc<Served>,
-    /// Complete once every choice has finished.
+    /// Complete once every choice has finished, but for the prompts' tokens, which are known at once.
     pub usage: Usage,
     events: SelectAll<BoxStream<'static, (usize, orihon::Result<Event>)>>,
     choices_per_prompt: usize,
-    choices: usize,
     unfinished: usize,
+    has_failed: bool,
+    started: Instant,
+    /// For each choice.
+    last_token_at: Vec<Option<Instant>>,
     _places_in_queue: OwnedSemaphorePermit,
 }
 
@@ -42,6 +47,7 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    pub reasoning_tokens: usize,
 }
 
 /// A stretch of one choice: a single event of a stream, or all of a whole reply.
@@ -51,7 +57,24 @@ pub struct Piece {
     pub choice: usize,
     pub prompt_tokens: Vec<Token>,
     pub tokens: Vec<Token>,
+    pub said: Vec<Said>,
     pub finish: Option<FinishReason>,
+}
+
+/// Never empty.
+pub enum Said {
+    Text(String),
+    Reasoning(String),
+    /// With the tool's name.
+    Call(String),
+    /// More of the last call's.
+    Arguments(String),
+}
+
+impl Order<iter::Once<Request>> {
+    pub fn single(served: &Arc<Served>, request: Request, prompt_field: &'static str) -> Self {
+        Self { served: served.clone(), requests: iter::once(request), choices: 1, prompt_field }
+    }
 }
 
 impl<R: ExactSizeIterator<Item = Request>> Order<R> {
@@ -72,13 +95,17 @@ impl<R: ExactSizeIterator<Item = Request>> Order<R> {
                 .extend(started.map_err(|error| blame(error, self.prompt_field, among_several))?);
         }
         tracing::debug!("started {choices} sequences of {}", self.served.name);
+        let prompts =
+            answers.iter().step_by(self.choices).map(|answer| answer.prompt_tokens().len());
         Ok(Generation {
             served: self.served,
-            usage: Usage::default(),
+            usage: Usage { prompt_tokens: prompts.sum(), ..Usage::default() },
             events: answers.into_iter().enumerate().map(numbered_events).collect(),
             choices_per_prompt: self.choices,
-            choices,
             unfinished: choices,
+            has_failed: false,
+            started: Instant::now(),
+            last_token_at: vec![None; choices],
             _places_in_queue: places,
         })
     }
@@ -102,42 +129,75 @@ fn numbered_events(
 
 impl Generation {
     pub fn choices(&self) -> usize {
-        self.choices
+        self.last_token_at.len()
     }
 
-    /// The next event of any choice, or `None` once all have finished.
+    /// The next event of any choice, or `None` once all have finished. A wait that is given up
+    /// loses nothing.
     pub async fn next(&mut self) -> Result<Option<Piece>> {
+        // A backlog of ready events must not keep the other connections waiting.
+        tokio::task::consume_budget().await;
         let Some((choice, event)) = self.events.next().await else { return Ok(None) };
+        let event = event.inspect_err(|error| {
+            self.has_failed = true;
+            // The words of any other may quote a schema or an answer.
+            let is_ours = error.kind() != orihon::ErrorKind::InvalidInput;
+            tracing::error!(
+                "a request failed: {}",
+                if is_ours { error.to_string() } else { "its constraint".into() }
+            );
+        })?;
         let mut piece = Piece { choice, ..Piece::default() };
-        match event.inspect_err(|error| tracing::error!("a request failed: {error}"))? {
+        match event {
             Event::PromptToken(token) => piece.prompt_tokens.push(token),
             Event::Token(token) => {
-                self.usage.generated_tokens += 1;
+                self.count_token(choice);
+                piece
+                    .said
+                    .extend((!token.text().is_empty()).then(|| Said::Text(token.text().into())));
                 piece.tokens.push(token);
             }
+            Event::Reasoning(text) => piece.said.push(Said::Reasoning(text)),
+            Event::ToolCall(name) => piece.said.push(Said::Call(name)),
+            Event::ToolArguments(json) => piece.said.push(Said::Arguments(json)),
             Event::Done(summary) => {
-                if choice.is_multiple_of(self.choices_per_prompt) {
-                    self.usage.prompt_tokens += summary.prompt_tokens();
-                    self.usage.cached_tokens += summary.cached_tokens();
-                }
-                self.unfinished -= 1;
+                self.count_end(choice, &summary);
                 piece.finish = Some(summary.finish_reason().clone());
             }
             _ => {}
         }
-        // A backlog of ready events must not keep the other connections waiting.
-        tokio::task::consume_budget().await;
         Ok(Some(piece))
+    }
+
+    fn count_token(&mut self, choice: usize) {
+        let (meters, now) = (&self.served.meters, Instant::now());
+        self.usage.generated_tokens += 1;
+        meters.generated_tokens.inc();
+        match self.last_token_at[choice].replace(now) {
+            Some(last) => meters.between_tokens.observe((now - last).as_secs_f64()),
+            None => meters.first_token.observe((now - self.started).as_secs_f64()),
+        }
+    }
+
+    fn count_end(&mut self, choice: usize, summary: &Summary) {
+        self.unfinished -= 1;
+        self.usage.reasoning_tokens += summary.reasoning_tokens();
+        if choice.is_multiple_of(self.choices_per_prompt) {
+            self.usage.cached_tokens += summary.cached_tokens();
+            self.served.meters.prompt_tokens.inc_by(summary.prompt_tokens() as u64);
+            self.served.meters.cached_tokens.inc_by(summary.cached_tokens() as u64);
+        }
     }
 
     /// Waits for the end, and returns one piece for each choice.
     pub async fn whole(&mut self) -> Result<Vec<Piece>> {
         let empty = |choice| Piece { choice, ..Piece::default() };
-        let mut wholes: Vec<_> = (0..self.choices).map(empty).collect();
+        let mut wholes: Vec<_> = (0..self.choices()).map(empty).collect();
         while let Some(piece) = self.next().await? {
             let whole = &mut wholes[piece.choice];
             whole.prompt_tokens.extend(piece.prompt_tokens);
             whole.tokens.extend(piece.tokens);
+            whole.said.extend(piece.said);
             whole.finish = piece.finish;
         }
         Ok(wholes)
@@ -146,12 +206,21 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let (name, generated) = (&self.served.name, self.usage.generated_tokens);
+        let (Served { name, meters, .. }, generated) = (&*self.served, self.usage.generated_tokens);
         match self.unfinished {
             0 => {
-                tracing::debug!("finished {} sequences of {name}: {generated} tokens", self.choices)
+                meters.finished.inc();
+                tracing::debug!(
+                    "finished {} sequences of {name}: {generated} tokens",
+                    self.choices()
+                )
             }
             left => {
+                if self.has_failed {
+                    meters.failed.inc()
+                } else {
+                    meters.cancelled.inc()
+                };
                 tracing::debug!("cancelled {left} sequences of {name} after {generated} tokens")
             }
         }

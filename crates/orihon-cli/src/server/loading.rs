@@ -57,7 +57,7 @@ fn add(catalog: &Catalog, offer: Arc<Offer>, stale: Option<&Arc<Offer>>) -> Resu
 }
 
 fn wake(catalog: &Catalog, offer: &Offer) -> orihon::Result<()> {
-    offer.open(&catalog.engine, catalog.rules.offline)?.model.wake()
+    offer.open(catalog)?.model.wake()
 }
 
 fn failure(error: orihon::Error) -> Failure {

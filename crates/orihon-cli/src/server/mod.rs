@@ -1,42 +1,58 @@
 //! The HTTP server.
 //!
 //! An API translates a body's [`fields`] into an [`Order`](generation::Order), and the pieces of
-//! its [`generation`] back into JSON. Only `openai`, `tokens` and `management` know a wire
-//! format.
+//! its [`generation`] back into JSON.
 
+mod access;
 mod addressed;
+mod anthropic;
 mod body;
 mod catalog;
+mod constraints;
+mod conversation;
 mod failure;
 mod fields;
 mod generation;
 mod loading;
 mod management;
+mod metrics;
 mod offer;
 mod openai;
+mod page;
+mod responses;
+mod sampling;
+mod streaming;
 mod tokens;
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::thread;
 
 use axum::extract::State;
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
+pub use access::Access;
 pub use catalog::{Catalog, Rules};
 use failure::{Failure, Result};
 pub use offer::Offer;
 
-pub fn routes(catalog: Catalog) -> Router {
-    Router::new()
-        .route("/health", get(health))
+pub fn routes(catalog: Catalog, access: Access) -> Router {
+    let (cors, access) = (access.cors(), Arc::new(access));
+    let routes = Router::new()
+        .route("/metrics", get(metrics::report))
         .route("/v1/models", get(openai::models::list))
         .route("/v1/models/{*name}", get(openai::models::retrieve))
         .route("/v1/completions", post(openai::completions::create))
         .route("/v1/chat/completions", post(openai::chat::create))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/embeddings", post(openai::pooling::embeddings))
         .route("/v1/rerank", post(openai::pooling::rerank))
         .route("/tokenize", post(tokens::tokenize))
@@ -48,7 +64,15 @@ pub fn routes(catalog: Catalog) -> Router {
         .route("/models/wake", post(management::wake))
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
-        .with_state(Arc::new(catalog))
+        .layer(from_fn_with_state(access.clone(), access::check_key))
+        .route("/health", get(health))
+        .merge(page::routes())
+        .method_not_allowed_fallback(wrong_method)
+        .layer(from_fn_with_state(access, access::check_host_and_origin))
+        .layer(from_fn(anthropic::restate_failures))
+        .layer(Extension(Arc::new(responses::Store::default())))
+        .with_state(Arc::new(catalog));
+    cors.into_iter().fold(routes, Router::layer)
 }
 
 async fn health(State(catalog): State<Arc<Catalog>>) -> Result<Json<Value>> {
@@ -88,6 +112,12 @@ async fn apart<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'sta
         Failure::new(StatusCode::SERVICE_UNAVAILABLE, format!("cannot start a thread: {error}"))
     })?;
     result.await.map_err(|_| panicked())?
+}
+
+/// Unique, and too long to guess.
+fn fresh_id(prefix: &str) -> String {
+    let half = || RandomState::new().hash_one(());
+    format!("{prefix}{:016x}{:016x}", half(), half())
 }
 
 fn panicked() -> Failure {

@@ -3,18 +3,16 @@
 use std::iter;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::http::StatusCode;
-use orihon::{Engine, Model};
+use orihon::Model;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
-use super::{Failure, Result};
+use super::metrics::Meters;
+use super::{Catalog, Failure, Result, Rules};
 use crate::load::builder;
 use crate::settings::ModelSettings;
-
-/// The most sequences of one model that may be waiting, running or unread.
-const MAX_QUEUED_SEQUENCES: usize = 4096;
 
 pub struct Offer {
     pub name: String,
@@ -31,6 +29,9 @@ pub struct Served {
     pub model: Model,
     /// The setting, which replaces the default of an API.
     pub max_tokens: Option<usize>,
+    pub heartbeat: Duration,
+    pub meters: Meters,
+    max_queue: u32,
     queue: Arc<Semaphore>,
 }
 
@@ -50,17 +51,21 @@ impl Offer {
     }
 
     /// Blocks the first time, while the checkpoint is fetched and checked.
-    pub fn open(&self, engine: &Engine, offline: bool) -> orihon::Result<&Arc<Served>> {
+    pub fn open(&self, catalog: &Catalog) -> orihon::Result<&Arc<Served>> {
         if let Some(served) = self.served() {
             return Ok(served);
         }
+        let Rules { offline, max_queue, heartbeat, .. } = catalog.rules;
         let source = self.settings.source.as_ref().unwrap_or(&self.name);
         let builder = self.settings.apply(builder(source)).name(&self.name).offline(offline);
         let served = Served {
             name: self.name.clone(),
-            model: engine.open(builder)?,
+            model: catalog.engine.open(builder)?,
             max_tokens: self.settings.max_tokens.map(NonZeroUsize::get),
-            queue: Arc::new(Semaphore::new(MAX_QUEUED_SEQUENCES)),
+            heartbeat,
+            meters: Meters::default(),
+            max_queue,
+            queue: Arc::new(Semaphore::new(max_queue as usize)),
         };
         Ok(self.served.get_or_init(|| served.into()))
     }
@@ -78,11 +83,16 @@ impl Served {
     /// Holds places in the queue until the result is dropped.
     pub fn admit(&self, sequences: u32) -> Result<OwnedSemaphorePermit> {
         self.ensure_healthy()?;
+        let (name, most) = (&self.name, self.max_queue);
+        if sequences > most {
+            let message =
+                format!("the request has {sequences} sequences, and the queue holds {most}");
+            return Err(Failure::new(StatusCode::BAD_REQUEST, message));
+        }
         Arc::clone(&self.queue).try_acquire_many_owned(sequences).map_err(|_| {
-            let message = format!(
-                "the queue of {:?} is full, at {MAX_QUEUED_SEQUENCES} sequences: try again soon",
-                self.name
-            );
+            self.meters.refused.inc();
+            let message =
+                format!("the queue of {name:?} is full, at {most} sequences: try again soon");
             Failure::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
         })
     }

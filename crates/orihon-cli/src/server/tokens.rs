@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::addressed::Addressed;
-use super::openai::{messages, token_name, unsupported};
+use super::openai::{messages, token_name};
 use super::{Failure, Result, aside};
 
 /// Tokenizing takes up to 400 bytes of memory for each byte of text.
@@ -20,31 +20,38 @@ struct Tokenized {
     token_strs: Option<Vec<String>>,
 }
 
+/// For where no context bounds what is tokenized.
+pub fn ensure_countable(field: &str, bytes: usize) -> Result<()> {
+    match bytes <= MAX_TEXT_BYTES {
+        true => Ok(()),
+        false => {
+            Err(Failure::invalid(field, format!("may have at most {MAX_TEXT_BYTES} bytes of text")))
+        }
+    }
+}
+
 pub async fn tokenize(body: Addressed) -> Result<Response> {
     aside(move || {
         let mut fields = body.fields()?;
         let model = &body.served.model;
-        let (text, special_by_default) = match (fields.take("prompt"), fields.take("messages")) {
-            (Some(prompt), None) => (prompt.parse::<String>()?, true),
+        let add_special = fields.optional("add_special_tokens")?;
+        let tokens = match (fields.take("prompt"), fields.take("messages")) {
+            (Some(prompt), None) => {
+                let text: String = prompt.parse()?;
+                ensure_countable("prompt", text.len())?;
+                model.tokenize(&text, add_special.unwrap_or(true))?
+            }
             (None, Some(list)) => {
-                fields.refuse(unsupported::TEMPLATE)?;
-                let open_turn = fields.optional("add_generation_prompt")?.unwrap_or(true);
-                (model.render_chat(&messages::read(&list)?, open_turn)?, false)
+                ensure_countable("messages", body.len())?;
+                let tokens = model.prompt_tokens(&messages::read(&list, &mut fields)?)?;
+                let start = model.tokenize("", add_special.unwrap_or(false))?;
+                if tokens.starts_with(&start) { tokens } else { [start, tokens].concat() }
             }
             _ => return Err(Failure::invalid("prompt", "or messages is required, but not both")),
         };
-        if text.len() > MAX_TEXT_BYTES {
-            let problem = format!("may have at most {MAX_TEXT_BYTES} bytes of text");
-            return Err(Failure::invalid(
-                if special_by_default { "prompt" } else { "messages" },
-                problem,
-            ));
-        }
-        let add_special = fields.optional("add_special_tokens")?.unwrap_or(special_by_default);
         let with_names = fields.flag("return_token_strs")?;
         fields.finish();
 
-        let tokens = model.tokenize(&text, add_special)?;
         let names = || tokens.iter().map(|&id| token_name(model.token_bytes(id))).collect();
         let token_strs = with_names.then(names);
         let (count, max_model_len) = (tokens.len(), model.info().context());

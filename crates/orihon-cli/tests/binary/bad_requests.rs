@@ -75,7 +75,7 @@ fn invalid_prompts_and_messages_are_refused() {
         (json!([{"role": "user"}]), "messages[0].content"),
         (json!([{"role": "user", "content": 3}]), "messages[0].content"),
         (json!([{"role": "user", "content": [image]}]), "messages[0].content[0].type"),
-        (json!([{"role": "assistant", "tool_calls": [{}]}]), "messages[0].tool_calls"),
+        (json!([{"role": "assistant", "tool_calls": [{}]}]), "messages[0].tool_calls[0].function"),
     ] {
         assert_eq!(server.chat(json!({"messages": messages})).error(400, field)["param"], field);
     }
@@ -85,8 +85,7 @@ fn invalid_prompts_and_messages_are_refused() {
 fn what_cannot_be_honoured_is_refused_unless_it_changes_nothing() {
     let server = Server::llama();
     let refused = json!({
-        "tools": [{"type": "function"}], "tool_choice": "required", "modalities": ["audio"],
-        "response_format": {"type": "json_object"}, "min_tokens": 1, "guided_regex": "a",
+        "functions": [{}], "modalities": ["audio"], "min_tokens": 1, "chat_template": "a",
         "n_predict": 2, "typical_p": 0.2, "mirostat": 2,
     });
     for (name, change) in one_by_one(refused) {
@@ -111,8 +110,8 @@ fn what_cannot_be_honoured_is_refused_unless_it_changes_nothing() {
 fn broken_bodies_and_wrong_routes_are_refused() {
     let server = Server::llama();
     let nested = format!("{}{}", "[".repeat(100_000), "]".repeat(100_000));
-    let nested = format!(r#"{{"prompt": {nested}, "messages": {nested}}}"#);
-    for path in [COMPLETIONS, CHAT, "/tokenize", "/detokenize"] {
+    let nested = format!(r#"{{"prompt": {nested}, "messages": {nested}, "input": {nested}}}"#);
+    for path in [COMPLETIONS, CHAT, "/v1/responses", "/tokenize", "/detokenize"] {
         for body in [&b""[..], b"[]", b"{\"model\": ", b"{\"a\": \"\xff\"}", b"{\"a\": NaN}"] {
             server.send("POST", path, body).error(400, "not a JSON object");
         }

@@ -44,6 +44,18 @@ fn a_full_queue_is_a_429_until_clients_leave() {
     server.complete(json!({})).json();
 }
 
+#[test]
+fn a_client_that_reads_nothing_stalls_nobody() {
+    let server = Server::llama();
+    let body = json!({"prompt": [9], "n": 8, "max_tokens": 2000, "logprobs": 20, "ignore_eos": true, "stream": true});
+    let _unread = server.open(COMPLETIONS, &body);
+    server.log_until("started");
+    // They run side by side, so the first has been computed too when this one ends.
+    let later = server.complete(json!({"prompt": [9], "max_tokens": 2000})).json();
+    assert_eq!(later["usage"]["completion_tokens"], 2000);
+    assert!(server.get("/metrics").text.contains("orihon_sequences_running{model=\"m\"} 0"));
+}
+
 #[cfg(unix)]
 mod signals {
     use std::io::read_to_string;

@@ -150,18 +150,13 @@ fn unloading_lets_running_requests_finish() {
 }
 
 #[test]
-fn each_route_needs_a_known_model_and_no_web_page() {
+fn each_route_needs_a_known_model() {
     let server = allowing();
     for action in ["load", "unload", "sleep", "wake"] {
         let path = format!("/models/{action}");
         assert_eq!(server.manage(action, "n").error(404, "\"n\"")["code"], "model_not_found");
         server.post(&path, &json!({})).error(400, "model is required");
         server.get(&path).error(405, "GET");
-        for origin in ["https://example.com", "null", &format!("http://{}", server.address)] {
-            let headers = format!("Connection: close\r\nOrigin: {origin}");
-            let reply = read_to_string(server.open_with(&headers, &path, &json!({"model": "m"})));
-            assert!(reply.unwrap().starts_with("HTTP/1.1 403"));
-        }
     }
     assert_eq!(server.states(), "m awake");
 }

@@ -1,5 +1,6 @@
 //! Tests of the real binary, with the tiny checkpoints in `fixtures/`.
 
+mod access;
 mod bad_requests;
 mod bench_memory;
 mod chat_route;
@@ -10,10 +11,12 @@ mod config_file;
 mod embeddings;
 mod lifecycle;
 mod loading;
+mod metrics;
 mod other_routes;
 mod pool;
 mod server;
 mod start_up;
+mod structured;
 mod support;
 #[cfg(unix)]
 mod terminal;

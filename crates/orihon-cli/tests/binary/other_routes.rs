@@ -66,7 +66,11 @@ fn bad_tokenizer_requests_are_refused() {
         ("/tokenize", json!({}), "prompt or messages"),
         ("/tokenize", json!({"prompt": "a", "messages": []}), "not both"),
         ("/tokenize", json!({"prompt": 3}), "prompt"),
-        ("/tokenize", json!({"messages": [], "tools": [{}]}), "tools"),
+        (
+            "/tokenize",
+            json!({"messages": [{"role": "user", "content": ""}], "tools": [{}]}),
+            "tools",
+        ),
         ("/detokenize", json!({}), "tokens is required"),
         ("/detokenize", json!({"tokens": [-1]}), "tokens"),
         ("/detokenize", json!({"tokens": [403]}), "403"),

@@ -65,10 +65,22 @@ impl Server {
     }
 
     pub fn send(&self, method: &str, path: &str, body: &[u8]) -> Reply {
+        self.send_with(&[], method, path, body)
+    }
+
+    pub fn send_with(
+        &self,
+        headers: &[(&str, &str)],
+        method: &str,
+        path: &str,
+        body: &[u8],
+    ) -> Reply {
         let config = Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent: Agent = config.timeout_global(Some(PATIENCE)).build().into();
         let request =
             Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let (head, mut body) = agent.run(request.body(body).unwrap()).unwrap().into_parts();
         let text = body.read_to_string().unwrap();
         Reply { status: head.status.as_u16(), headers: head.headers, text }
@@ -129,12 +141,8 @@ impl Server {
 
     /// Sends a request and reads nothing.
     pub fn open(&self, path: &str, body: &Value) -> TcpStream {
-        self.open_with("Connection: close", path, body)
-    }
-
-    pub fn open_with(&self, headers: &str, path: &str, body: &Value) -> TcpStream {
         let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
-        let head = format!("POST {path} HTTP/1.1\r\nHost: {}\r\n{headers}", self.address);
+        let head = format!("POST {path} HTTP/1.1\r\nHost: {}\r\nConnection: close", self.address);
         write!(socket, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
         socket
     }

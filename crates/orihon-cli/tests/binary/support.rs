@@ -20,6 +20,7 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 pub fn orihon(args: &[&str]) -> Command {
     let mut command = Command::new(BINARY);
     command.args(args).env("HF_HUB_OFFLINE", "1").env_remove("ORIHON_LOG").env_remove("RUST_LOG");
+    command.env_remove("ORIHON_API_KEY");
     command
 }
 

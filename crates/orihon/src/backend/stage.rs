@@ -123,7 +123,8 @@ pub trait Stage: Send {
     /// If there is none for them, nothing changes.
     fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()>;
 
-    /// Starts a step. If this fails, the step has not run and is not to be waited for.
+    /// Starts a step. If this fails, the step has not run and is not to be waited for. Its masks
+    /// are read in the first call that follows the wait for the step before it.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
     /// The outcomes of the oldest step in flight, one for each entry.

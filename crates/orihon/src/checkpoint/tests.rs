@@ -173,7 +173,7 @@ fn templates_are_chosen_in_order() {
     assert_eq!(chosen().unwrap().unwrap(), "file");
     scratch.remove(TEMPLATE);
     assert_eq!(chosen().unwrap().unwrap(), "config");
-    embed(json!([named("tool_use"), named("default")]));
+    embed(json!([named("rag"), named("default")]));
     assert_eq!(chosen().unwrap().unwrap(), "default");
     embed(json!([named("tool_use")]));
     assert_refused(chosen(), &["chat_template has no template named default"]);

@@ -78,6 +78,15 @@ pub fn template_file(path: &Path) -> Result<Document> {
     embedded_template(&file)?.ok_or_else(|| file.missing(KEY))
 }
 
+/// One template that chooses as transformers does, for models that have another for tools.
+pub fn with_tool_use(default: &str, tool_use: Option<&str>) -> String {
+    let Some(tool_use) = tool_use else { return default.into() };
+    // Jinja drops the newline that ends a template.
+    let [default, tool_use] =
+        [default, tool_use].map(|text| text.strip_suffix('\n').unwrap_or(text));
+    format!("{{% if not tools +%}}{default}{{%+ else +%}}{tool_use}{{%+ endif %}}")
+}
+
 fn embedded_template(file: &Json) -> Result<Option<Document>> {
     #[derive(Deserialize)]
     struct Named {
@@ -86,8 +95,10 @@ fn embedded_template(file: &Json) -> Result<Option<Document>> {
     }
     let text = if let Some(Value::Array(_)) = file.value(KEY) {
         let templates: Vec<Named> = file.get(KEY)?.unwrap_or_default();
-        let default = templates.into_iter().find(|named| named.name == "default");
-        Some(default.ok_or_else(|| file.fault(KEY, "has no template named default"))?.template)
+        let named = |name| templates.iter().find(|own| own.name == name).map(|own| &*own.template);
+        let default =
+            named("default").ok_or_else(|| file.fault(KEY, "has no template named default"))?;
+        Some(with_tool_use(default, named("tool_use")))
     } else {
         file.get(KEY)?
     };

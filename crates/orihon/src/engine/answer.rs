@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use futures_core::Stream;
 
 use super::driver::{self, Updates};
+use super::telling::{News, Telling};
 use super::{Event, FinishReason, Model, Request, Summary, Token};
-use crate::Result;
 use crate::ops::Picked;
 use crate::schedule::{Finish, Update};
-use crate::text::{Detokenizer, StopStrings};
+use crate::text::Detokenizer;
+use crate::{Error, Result};
 
 /// The events of one request, as they are computed. Dropping it cancels the request.
 ///
@@ -30,10 +31,10 @@ pub struct Answer {
     ready: VecDeque<Result<Event>>,
     prompt_text: Detokenizer,
     prompt_tokens_told: usize,
-    text: Detokenizer,
-    stop_strings: StopStrings,
+    telling: Telling,
     generated_tokens: usize,
     guessed_tokens: usize,
+    reasoning_tokens: usize,
     started: Instant,
     time_to_first_token: Option<Duration>,
 }
@@ -43,7 +44,7 @@ impl Answer {
         model: &Model,
         request: &Request,
         prompt: Arc<[u32]>,
-        updates: Updates,
+        (updates, telling): (Updates, Telling),
         started: Instant,
     ) -> Self {
         let first = Picked { token: prompt[0], logprob: None, top: Vec::new() };
@@ -54,10 +55,10 @@ impl Answer {
             ready: VecDeque::new(),
             prompt_text: Detokenizer::new(model.tokenizer().clone(), true),
             prompt_tokens_told: 0,
-            text: Detokenizer::new(model.tokenizer().clone(), request.is_chat()),
-            stop_strings: StopStrings::new(model.stop_strings(request)),
+            telling,
             generated_tokens: 0,
             guessed_tokens: 0,
+            reasoning_tokens: 0,
             started,
             time_to_first_token: None,
         };
@@ -86,24 +87,30 @@ impl Answer {
 
     fn take(&mut self, update: Update, elapsed: Duration) {
         update.scored.into_iter().for_each(|picked| self.tell_prompt_token(picked));
+        let finish = match update.finish {
+            None => None,
+            Some(Finish::StopToken) => Some(FinishReason::StopToken),
+            Some(Finish::Length) => Some(FinishReason::Length),
+            Some(Finish::NotFinite) => return self.end(Err(self.model.not_finite())),
+            Some(Finish::Stuck(cause)) => {
+                let problem =
+                    format!("the answer cannot go on within its schema or grammar: {cause}");
+                return self.end(Err(Error::invalid(problem)));
+            }
+        };
         if let Some(picked) = update.generated {
             self.time_to_first_token.get_or_insert(elapsed);
             self.guessed_tokens += usize::from(update.was_guessed);
-            self.tell_generated_token(picked, update.finish);
+            self.tell_generated_token(picked, finish.as_ref());
         }
-        let finish_reason = match (self.stop_strings.matched(), update.finish) {
-            (Some(stop), _) => FinishReason::StopString(stop.into()),
-            (None, Some(Finish::StopToken)) => FinishReason::StopToken,
-            (None, Some(Finish::Length)) => FinishReason::Length,
-            (None, Some(Finish::NotFinite)) => return self.end(Err(self.model.not_finite())),
-            (None, None) => return,
-        };
+        let Some(finish_reason) = self.telling.finish_reason(finish) else { return };
         self.end(Ok(Event::Done(Summary {
             finish_reason,
             prompt_tokens: self.prompt.len(),
             cached_tokens: update.cached_tokens,
             generated_tokens: self.generated_tokens,
             guessed_tokens: self.guessed_tokens,
+            reasoning_tokens: self.reasoning_tokens,
             time_to_first_token: self.time_to_first_token.unwrap_or(elapsed),
             total_time: elapsed,
         })));
@@ -118,20 +125,15 @@ impl Answer {
         self.ready.push_back(Ok(Event::PromptToken(token(picked, text))));
     }
 
-    fn tell_generated_token(&mut self, picked: Picked, finish: Option<Finish>) {
-        let mut decoded = match finish {
-            Some(Finish::StopToken) => String::new(),
-            _ => self.text.push(picked.token),
-        };
-        if finish.is_some() {
-            decoded += &self.text.finish();
-        }
-        let mut text = self.stop_strings.push(&decoded);
-        if finish.is_some() {
-            text += &self.stop_strings.finish();
-        }
+    fn tell_generated_token(&mut self, picked: Picked, finish: Option<&FinishReason>) {
+        let said = Some(picked.token).filter(|_| finish != Some(&FinishReason::StopToken));
+        let News { before, text, after } = self.telling.push(said, finish.is_some());
         self.generated_tokens += 1;
-        self.ready.push_back(Ok(Event::Token(token(picked, text))));
+        if let Some(Event::Reasoning(_)) = before.first() {
+            self.reasoning_tokens = self.generated_tokens;
+        }
+        let own = Event::Token(token(picked, text));
+        self.ready.extend(before.into_iter().chain([own]).chain(after).map(Ok));
     }
 
     fn end(&mut self, last: Result<Event>) {

@@ -7,7 +7,7 @@ use super::{EngineBuilder, KvType, Model, Quantization, Speculation};
 #[cfg(doc)]
 use crate::Request;
 use crate::checkpoint::{Download, GenerationDefaults};
-use crate::{Device, Result};
+use crate::{Device, Result, ToolFormat};
 
 /// Loads a [`Model`] with other settings than the defaults. Made by [`Model::builder`].
 #[must_use]
@@ -29,6 +29,7 @@ pub struct ModelBuilder {
     pub(super) speculation: Option<Speculation>,
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) chat_template: Option<PathBuf>,
+    pub(super) tool_format: Option<ToolFormat>,
     pub(super) on_download: Box<dyn Fn(&Download) + Send + Sync>,
 }
 
@@ -51,6 +52,7 @@ impl ModelBuilder {
             speculation: None,
             tokenizer: None,
             chat_template: None,
+            tool_format: None,
             on_download: Box::new(|_| {}),
         }
     }
@@ -172,6 +174,11 @@ impl ModelBuilder {
     /// Uses a Jinja file, or the `chat_template` of a `.json` file, in place of the model's own.
     pub fn chat_template(self, path: impl Into<PathBuf>) -> Self {
         Self { chat_template: Some(path.into()), ..self }
+    }
+
+    /// Reads tool calls in this format, in place of the one that the chat template shows.
+    pub fn tool_format(self, format: ToolFormat) -> Self {
+        Self { tool_format: Some(format), ..self }
     }
 
     /// Is called again and again while a file is downloaded.

@@ -9,8 +9,15 @@ pub enum Event {
     /// A token of the prompt. These come first, and only with
     /// [`Request::prompt_logprobs`](crate::Request::prompt_logprobs).
     PromptToken(Token),
-    /// A generated token. The one that ends the turn is among them, with no text.
+    /// A generated token. Those of reasoning, of calls and of the turn's end have no text.
     Token(Token),
+    /// More of what the model thinks before it answers.
+    Reasoning(String),
+    /// The start of a call of the tool with this name.
+    ToolCall(String),
+    /// More of the last call's arguments. Together they are a JSON object, unless the answer is cut
+    /// short, or the model errs where no schema holds it.
+    ToolArguments(String),
     /// The last event.
     Done(Summary),
 }
@@ -30,8 +37,8 @@ impl Token {
         self.id
     }
 
-    /// What to append to the text so far. Part of a character, or what may begin a stop string, is
-    /// held back and comes with a later token.
+    /// What to append to the text so far. Part of a character, or what may begin a stop string or a
+    /// call, is held back and comes with a later token.
     pub fn text(&self) -> &str {
         &self.text
     }
@@ -52,8 +59,10 @@ impl Token {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model ended its turn.
+    /// The model ended its turn, or completed its constraint.
     StopToken,
+    /// It ended its turn after calling tools.
+    ToolCalls,
     /// The text reached this stop string.
     StopString(String),
     /// It reached `max_tokens` or the end of the context.
@@ -68,6 +77,7 @@ pub struct Summary {
     pub(super) cached_tokens: usize,
     pub(super) generated_tokens: usize,
     pub(super) guessed_tokens: usize,
+    pub(super) reasoning_tokens: usize,
     pub(super) time_to_first_token: Duration,
     pub(super) total_time: Duration,
 }
@@ -91,6 +101,11 @@ impl Summary {
     /// The number of [`Event::Token`]s.
     pub fn generated_tokens(&self) -> usize {
         self.generated_tokens
+    }
+
+    /// How many of them came before the end of the reasoning.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
     }
 
     /// How many of them [speculation](crate::ModelBuilder::speculate) had guessed.

@@ -52,7 +52,7 @@ pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     if let Some(Quantization(element)) = builder.quantization {
         model::quantise(&mut program, element)?;
     }
-    let (tokenizer, template) = text::load(&checkpoint)?;
+    let (tokenizer, template) = text::load(&checkpoint, None)?;
     let mut bytes = HashMap::<Element, usize>::new();
     for matrix in program.matrices() {
         let (element, size) = match matrix.fp8_tile() {

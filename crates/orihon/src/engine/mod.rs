@@ -3,6 +3,7 @@
 mod answer;
 mod builder;
 mod calibration;
+mod chat_options;
 mod context;
 mod driver;
 mod event;
@@ -13,8 +14,10 @@ pub mod inspect;
 mod model;
 mod opening;
 mod pooling;
+mod prompt;
 mod request;
 mod speculation;
+mod telling;
 mod usage;
 
 pub use answer::Answer;
@@ -27,4 +30,4 @@ pub use model::Model;
 pub use pooling::{MAX_TEXT_BYTES, Results, Texts};
 pub use request::Request;
 pub use speculation::Speculation;
-pub use usage::{MemoryUse, ModelMemory};
+pub use usage::{Activity, MemoryUse, ModelMemory, activity};

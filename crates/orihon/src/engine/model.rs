@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::driver::Seat;
-use super::request::{Prompt, within};
+use super::request::within;
+use super::telling::Telling;
 use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
 use crate::checkpoint::{GenerationDefaults, Sentences};
 use crate::error::require;
+use crate::grammar::{Demands, Grammars, Place};
 use crate::ops::{Manner, random};
 use crate::schedule::Job;
-use crate::text::{ChatTemplate, Message, Role, Tokenizer};
-use crate::{Error, ErrorKind, Result};
+use crate::text::markup::Expected;
+use crate::text::{ChatTemplate, Tokenizer};
+use crate::{Error, Result};
 
 const MAX_CHOICES: usize = 128;
 
@@ -28,6 +31,7 @@ pub(super) struct Loaded {
     pub info: ModelInfo,
     pub tokenizer: Arc<Tokenizer>,
     pub template: Option<ChatTemplate>,
+    pub grammars: Grammars,
     pub defaults: GenerationDefaults,
     pub stop_tokens: Vec<u32>,
     /// The longest prompt that takes LongRoPE's short factors.
@@ -99,25 +103,6 @@ impl Model {
         self.0.tokenizer.token_bytes(token)
     }
 
-    /// A conversation as the chat template writes it. `open_turn` adds the start of the assistant's
-    /// next turn, as [`Request::chat`] does. Tokenize the result without `add_special`.
-    pub fn render_chat(&self, messages: &[Message], open_turn: bool) -> Result<String> {
-        self.require_task(Task::Generate)?;
-        let template = self.0.template.as_ref().ok_or_else(|| {
-            Error::invalid("this model has no chat template, so it can only continue a raw prompt")
-        })?;
-        if messages.is_empty() {
-            return Err(Error::invalid("messages is empty: a chat needs at least one"));
-        }
-        let has_own = matches!(messages[0].role(), Role::System | Role::Developer);
-        match self.0.defaults.system.as_ref().filter(|_| !has_own) {
-            Some(system) => {
-                template.render(&[&[Message::system(system)], messages].concat(), open_turn)
-            }
-            None => template.render(messages, open_turn),
-        }
-    }
-
     /// Checks and tokenizes a request, and starts to compute its answer.
     pub fn generate(&self, request: &Request) -> Result<Answer> {
         Ok(self.generate_choices(request, 1)?.remove(0))
@@ -127,11 +112,26 @@ impl Model {
     /// first is the one that [`generate`](Self::generate) gives.
     pub fn generate_choices(&self, request: &Request, choices: usize) -> Result<Vec<Answer>> {
         within("the number of choices (n)", [choices], 1..=MAX_CHOICES)?;
-        let job = self.job(request)?;
-        let choice = |index| Job { seed: random::bits(job.seed, index as u64), ..job.clone() };
+        let (job, expected) = self.job(request)?;
+        let start = self.0.grammars.start(&Demands {
+            constraint: request.constraint.as_ref(),
+            expected: expected.as_ref(),
+            tool_choice: &request.chat.tool_choice,
+            reasoning_budget: request.chat.budget(),
+            max_tokens: job.max_tokens,
+            stop_tokens: &job.stop_tokens,
+        })?;
+        let choice = |index| {
+            let (seed, guide) =
+                (random::bits(job.seed, index as u64), start.as_ref().map(Place::guide));
+            Job { seed, guide, ..job.clone() }
+        };
         let started = Instant::now();
         let updates = self.0.seat.submit((0..choices).map(choice))?;
-        let answer = |updates| Answer::new(self, request, job.prompt.clone(), updates, started);
+        let answer = |updates| {
+            let telling = Telling::new(self, request, expected.as_ref());
+            Answer::new(self, request, job.prompt.clone(), (updates, telling), started)
+        };
         Ok(updates.into_iter().map(answer).collect())
     }
 
@@ -168,22 +168,18 @@ impl Model {
         if is_unset { &self.0.defaults.stop } else { &request.stop }
     }
 
-    fn job(&self, request: &Request) -> Result<Job> {
+    fn job(&self, request: &Request) -> Result<(Job, Option<Expected>)> {
         self.require_task(Task::Generate)?;
         request.check()?;
         self.check_tokens("logit_bias", request.logit_bias.iter().map(|(token, _)| *token))?;
-        let prompt = match &request.prompt {
-            Prompt::Chat(messages) => self.encode(&self.render_chat(messages, true)?, false)?,
-            Prompt::Text(text) => self.encode(text, true)?,
-            Prompt::Tokens(tokens) => tokens.clone(),
-        };
+        let (prompt, expected) = self.prompt(request, self.info().context())?;
         if prompt.is_empty() {
             return Err(Error::invalid("the prompt is empty: it needs at least one token"));
         }
         self.check_tokens("the prompt", prompt.iter().copied())?;
         let wanted = request.max_tokens.or(self.0.defaults.max_tokens).unwrap_or(usize::MAX);
         let room = self.room_after(prompt.len(), request.room.max(wanted.min(1)))?;
-        Ok(Job {
+        let job = Job {
             manner: self.manner(&prompt),
             prompt: prompt.into(),
             pools: false,
@@ -198,35 +194,27 @@ impl Model {
             logprobs: request.logprobs,
             prompt_logprobs: request.prompt_logprobs,
             cache_salt: request.cache_salt.clone(),
-        })
-    }
-
-    /// Refuses a text that cannot possibly fit before spending seconds on its tokens.
-    fn encode(&self, text: &str, add_special: bool) -> Result<Vec<u32>> {
-        let fewest = self.0.tokenizer.fewest_tokens(text);
-        if fewest > self.info().context() {
-            return Err(self.too_long(fewest, format!("the prompt has at least {fewest} tokens")));
-        }
-        self.tokenize(text, add_special)
+            guide: None,
+        };
+        Ok((job, expected))
     }
 
     fn room_after(&self, prompt: usize, needed: usize) -> Result<usize> {
-        let total = prompt.saturating_add(needed);
-        match self.info().context().checked_sub(prompt) {
-            Some(room) if room >= needed => Ok(room),
-            Some(_) => Err(self.too_long(
-                total,
-                format!("the prompt has {prompt} tokens and the answer needs {needed} more"),
-            )),
-            None => Err(self.too_long(total, format!("the prompt has {prompt} tokens"))),
-        }
+        let need = match self.info().context().checked_sub(prompt) {
+            Some(room) if room >= needed => return Ok(room),
+            Some(_) => format!("the prompt has {prompt} tokens and the answer needs {needed} more"),
+            None => format!("the prompt has {prompt} tokens"),
+        };
+        Err(self.too_long(prompt, needed, need))
     }
 
-    pub(super) fn too_long(&self, tokens: usize, need: String) -> Error {
+    /// For a prompt that has to leave `room` in the context.
+    pub(super) fn too_long(&self, prompt: usize, room: usize, need: String) -> Error {
         let context = self.info().context();
         let message = format!("{need}, but the model's maximum context length is {context} tokens");
-        let shortage = self.info().context.shortage(tokens).map(|why| format!(": {why}"));
-        Error::new(ErrorKind::ContextLength, message + &shortage.unwrap_or_default())
+        let shortage = self.info().context.shortage(prompt.saturating_add(room));
+        let message = message + &shortage.map(|why| format!(": {why}")).unwrap_or_default();
+        Error::too_long(message, prompt, context.saturating_sub(room))
     }
 
     pub(super) fn check_tokens(

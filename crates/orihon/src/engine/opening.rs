@@ -1,5 +1,7 @@
 //! From a model's options to its seat in an engine.
 
+use std::sync::Arc;
+
 use super::context::Context;
 use super::driver::Terms;
 use super::model::{Loaded, Model};
@@ -11,6 +13,7 @@ use super::{
 use crate::backend::StageOptions;
 use crate::checkpoint::{Checkpoint, Fetch};
 use crate::error::require;
+use crate::grammar::Grammars;
 use crate::memory::Bytes;
 use crate::model::{self, Architecture};
 use crate::ops::{Op, Readout};
@@ -40,7 +43,11 @@ impl ModelBuilder {
         if let Some(Quantization(element)) = self.quantization {
             model::quantise(&mut program, element)?;
         }
-        let (tokenizer, template) = text::load(&checkpoint)?;
+        let (tokenizer, template) = text::load(&checkpoint, self.tool_format)?;
+        require!(
+            self.tool_format.is_none() || template.is_some(),
+            "a tool format needs a chat template, and this model has none"
+        );
         let rows = program.embedding().map_or(0, |table| table.rows);
         if let Some(path) = &self.tokenizer {
             // Padding and added tokens make the two differ, but only a little.
@@ -104,9 +111,10 @@ impl ModelBuilder {
             seat.wake()?;
         }
         let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
-        let tokenizer = tokenizer.into();
+        let tokenizer = Arc::new(tokenizer);
         Ok(Model::new(Loaded {
             info,
+            grammars: Grammars::new(tokenizer.clone(), vocabulary),
             tokenizer,
             template,
             defaults,

@@ -3,7 +3,9 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::chat_options::ChatOptions;
 use crate::checkpoint::GenerationDefaults;
+use crate::grammar::Constraint;
 use crate::ops::{MAX_TOP_LOGPROBS, Sampling};
 use crate::text::Message;
 use crate::{Error, Result};
@@ -21,6 +23,8 @@ const MAX_STOP_BYTES: usize = 1024;
 #[must_use]
 pub struct Request {
     pub(super) prompt: Prompt,
+    pub(super) chat: ChatOptions,
+    pub(super) constraint: Option<Constraint>,
     pub(super) max_tokens: Option<usize>,
     pub(super) room: usize,
     pub(super) seed: Option<u64>,
@@ -54,6 +58,7 @@ impl Default for Prompt {
 
 impl Request {
     /// The assistant's next turn in a conversation, through the checkpoint's chat template.
+    /// A special token that a message spells out stays text.
     pub fn chat(messages: impl IntoIterator<Item = Message>) -> Self {
         Self { prompt: Prompt::Chat(messages.into_iter().collect()), ..Self::default() }
     }
@@ -76,6 +81,11 @@ impl Request {
     /// Refuses the request unless the context has room for this many tokens after the prompt.
     pub fn require_room(self, tokens: usize) -> Self {
         Self { room: tokens, ..self }
+    }
+
+    /// Holds the answer's text to a form.
+    pub fn constraint(self, constraint: Constraint) -> Self {
+        Self { constraint: Some(constraint), ..self }
     }
 
     /// Divides the logits. From 0, which always takes the likeliest token, to 100.

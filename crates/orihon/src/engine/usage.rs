@@ -15,6 +15,23 @@ pub struct ModelMemory {
     pub(super) weight_bytes: usize,
     pub(super) cache_bytes: usize,
     pub(super) host_bytes: usize,
+    pub(super) activity: Activity,
+}
+
+/// What a model's sequences are doing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Those that hold blocks of the cache.
+    pub running: usize,
+    /// Those that wait for their turn, or for memory.
+    pub waiting: usize,
+    /// How often one has had to give its blocks back.
+    pub preemptions: u64,
+}
+
+/// What was going on when the report was made.
+pub fn activity(report: &ModelMemory) -> Activity {
+    report.activity
 }
 
 impl MemoryUse {

@@ -9,6 +9,8 @@ mod counts;
 #[cfg(feature = "engine")]
 mod element;
 #[cfg(feature = "engine")]
+mod mask;
+#[cfg(feature = "engine")]
 mod pick;
 #[cfg(feature = "engine")]
 mod program;
@@ -25,6 +27,7 @@ mod tensor;
 pub use {
     counts::Counts,
     element::Element,
+    mask::{Allowed, Ending, Mask},
     pick::{Adjustment, Draw, MAX_TOP_LOGPROBS, Pick, Picked, Sampling, Selection},
     program::{
         Activation, Attend, Buffer, CacheGroup, CacheLayer, Embed, Epilogue, Expert, Experts, Form,

@@ -1,5 +1,7 @@
 //! How a row of logits becomes a token. Every backend follows this definition.
 
+use super::Mask;
+
 /// The most alternatives that one position can list.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -25,6 +27,7 @@ pub enum Selection {
 ///    divided by `repetition_penalty` and a negative one multiplied. If it was generated, it loses
 ///    `presence_penalty + frequency_penalty * generated`. When the entry's input is
 ///    [`Input::Sampled`](super::Input::Sampled), that token counts as generated once more.
+///    A token that the mask leaves out gets minus infinity.
 /// 2. At temperature 0 the highest logit wins, and the lowest id among equals.
 /// 3. Otherwise a token weighs `exp((logit - highest) / temperature) * 2³¹`, rounded down. Whole
 ///    numbers sum to the same total in any order.
@@ -39,6 +42,7 @@ pub struct Draw {
     pub uniform: u32,
     /// At most one for each token.
     pub adjustments: Vec<Adjustment>,
+    pub mask: Option<Mask>,
 }
 
 /// The settings of a [`Draw`]. The default leaves the model's distribution as it is.
@@ -72,6 +76,15 @@ pub struct Picked {
     pub logprob: Option<f32>,
     /// Likeliest first, and the lowest id first among equals.
     pub top: Vec<(u32, f32)>,
+}
+
+impl Pick {
+    pub fn mask(&self) -> Option<&Mask> {
+        match &self.selection {
+            Selection::Draw(draw) => draw.mask.as_ref(),
+            Selection::Given(_) => None,
+        }
+    }
 }
 
 impl Default for Sampling {

@@ -1,8 +1,9 @@
 //! What the scheduler is asked for, and what it reports.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
-use crate::ops::{Manner, Picked, Sampling};
+use crate::ops::{Manner, Mask, Picked, Sampling};
 
 /// One sequence to generate or to pool, in tokens only.
 #[derive(Debug, Clone, Default)]
@@ -23,6 +24,15 @@ pub struct Job {
     pub prompt_logprobs: Option<usize>,
     /// Jobs share cached prefixes only under the same salt.
     pub cache_salt: String,
+    pub guide: Option<Arc<dyn Guide>>,
+}
+
+/// Follows the answer of one job, and says which tokens may come next. Neither call waits.
+pub trait Guide: Debug + Send + Sync {
+    fn push(self: Arc<Self>, token: u32);
+
+    /// For the draw after all tokens that are pushed before the mask is read, and then `guesses`.
+    fn mask(self: Arc<Self>, guesses: &[u32]) -> Mask;
 }
 
 /// Later jobs have higher ids.
@@ -43,9 +53,12 @@ pub struct Update {
     pub finish: Option<Finish>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Finish {
+    /// Or any token after all that its guide allows.
     StopToken,
     Length,
     NotFinite,
+    /// Its guide cannot go on, for this cause.
+    Stuck(String),
 }

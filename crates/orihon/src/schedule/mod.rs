@@ -18,7 +18,7 @@ use std::time::Duration;
 
 pub use blocks::{Grant, Usage, Want};
 pub use guesser::Guessing;
-pub use job::{Finish, Job, JobId, Update};
+pub use job::{Finish, Guide, Job, JobId, Update};
 
 use crate::Result;
 use crate::ops::{Counts, Keeping, Limits, Move, Outcome, Question, Step};
@@ -36,6 +36,7 @@ pub struct Scheduler {
     in_flight: VecDeque<Vec<Ticket>>,
     steps_made: u64,
     jobs_added: u64,
+    preemptions: u64,
 }
 
 /// A step being filled.
@@ -57,6 +58,7 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             steps_made: 0,
             jobs_added: 0,
+            preemptions: 0,
         }
     }
 
@@ -84,6 +86,10 @@ impl Scheduler {
     /// The jobs that hold blocks.
     pub fn running(&self) -> usize {
         self.running
+    }
+
+    pub fn preemptions(&self) -> u64 {
+        self.preemptions
     }
 
     pub fn usage(&self) -> Usage {
@@ -122,6 +128,7 @@ impl Scheduler {
     pub fn preempt_youngest(&mut self) -> bool {
         let Some(youngest) = self.running.checked_sub(1) else { return false };
         self.running = youngest;
+        self.preemptions += 1;
         self.sequences[youngest].give_up_blocks(&mut self.cache);
         true
     }

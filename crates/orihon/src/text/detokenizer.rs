@@ -8,6 +8,7 @@ pub struct Detokenizer {
     tokenizer: Arc<Tokenizer>,
     /// Whether the next token that has text opens it.
     at_start: bool,
+    keeps_marks: bool,
     /// The start of a character: three bytes at most.
     pending: Vec<u8>,
 }
@@ -16,12 +17,18 @@ impl Detokenizer {
     /// With `starts_turn` the text stands alone, and may lose a leading space. Otherwise it
     /// continues a prompt.
     pub fn new(tokenizer: Arc<Tokenizer>, starts_turn: bool) -> Self {
-        Self { tokenizer, at_start: starts_turn, pending: Vec::new() }
+        Self { tokenizer, at_start: starts_turn, keeps_marks: false, pending: Vec::new() }
+    }
+
+    /// Lets through the special tokens that mark reasoning and calls.
+    pub fn keeping_marks(self, keeps_marks: bool) -> Self {
+        Self { keeps_marks, ..self }
     }
 
     /// The text that this token completes. Special and unknown tokens have none.
     pub fn push(&mut self, token: u32) -> String {
-        self.tokenizer.append(token, false, &mut self.at_start, &mut self.pending);
+        let is_kept = self.keeps_marks && self.tokenizer.marks().contains(&token);
+        self.tokenizer.append(token, is_kept, &mut self.at_start, &mut self.pending);
         let complete = self.pending.len() - unfinished_bytes(&self.pending);
         let text = String::from_utf8_lossy(&self.pending[..complete]).into_owned();
         self.pending.drain(..complete);

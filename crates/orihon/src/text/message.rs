@@ -1,5 +1,7 @@
 //! The turns of a chat.
 
+use super::ToolCall;
+
 /// Who wrote a [`Message`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -19,15 +21,20 @@ pub enum Role {
 /// One turn of a chat.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Message {
-    role: Role,
-    content: String,
-    name: Option<String>,
+    pub(super) role: Role,
+    pub(super) content: String,
+    pub(super) name: Option<String>,
+    pub(super) reasoning: String,
+    pub(super) calls: Vec<ToolCall>,
+    /// Of the call that it answers.
+    pub(super) call_id: Option<String>,
 }
 
 impl Message {
     /// A turn in any role.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), name: None }
+        let (name, reasoning, calls, call_id) = Default::default();
+        Self { role, content: content.into(), name, reasoning, calls, call_id }
     }
 
     /// Instructions for the whole chat.
@@ -43,6 +50,24 @@ impl Message {
     /// A turn of the model.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
+    }
+
+    /// What the call with this id gave.
+    pub fn tool_result(call_id: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { call_id: Some(call_id.into()), ..Self::new(Role::Tool, content) }
+    }
+
+    /// What the model thought before it wrote this. The chat template decides whether to show it.
+    #[must_use]
+    pub fn with_reasoning(self, reasoning: impl Into<String>) -> Self {
+        Self { reasoning: reasoning.into(), ..self }
+    }
+
+    /// Adds a call that the model made in this turn.
+    #[must_use]
+    pub fn with_call(mut self, call: ToolCall) -> Self {
+        self.calls.push(call);
+        self
     }
 
     /// Names the author. Only some chat templates show the name to the model.
@@ -61,7 +86,15 @@ impl Message {
         &self.content
     }
 
-    pub(crate) fn name(&self) -> Option<&str> {
-        self.name.as_deref()
+    pub(crate) fn instructs(&self) -> bool {
+        matches!(self.role, Role::System | Role::Developer)
+    }
+
+    /// Adds a paragraph.
+    pub(super) fn append(&mut self, text: &str) {
+        if !self.content.is_empty() && !text.is_empty() {
+            self.content += "\n\n";
+        }
+        self.content += text;
     }
 }

@@ -23,7 +23,8 @@ pub async fn create(body: Addressed) -> Result<Response> {
     let large = body.is_slow_to_parse();
     let asked = aside_if(large, move || Asked::read(&body)).await?;
     let delivery = asked.settings.delivery;
-    let (generation, format) = aside_if(large || asked.needs_tokenizer(), || asked.start()).await?;
+    let (generation, format) =
+        aside_if(large || asked.is_slow_to_start(), || asked.start()).await?;
     reply::send(generation, format, delivery).await
 }
 
@@ -52,8 +53,10 @@ impl Asked {
         Ok(asked)
     }
 
-    fn needs_tokenizer(&self) -> bool {
-        self.echo || self.prompts.iter().any(|prompt| matches!(prompt, Sequence::Text(_)))
+    fn is_slow_to_start(&self) -> bool {
+        self.echo
+            || self.settings.sampling.is_constrained()
+            || self.prompts.iter().any(|prompt| matches!(prompt, Sequence::Text(_)))
     }
 
     fn start(self) -> Result<(Generation, Completion)> {
@@ -88,7 +91,7 @@ impl Asked {
             Some(count) => request.logprobs(count),
             None => request,
         };
-        self.settings.apply(request)
+        self.settings.sampling.apply(request)
     }
 }
 
@@ -150,17 +153,17 @@ struct Choice {
 }
 
 impl Format for Completion {
-    const ID_PREFIX: &str = "cmpl";
+    const ID_PREFIX: &str = "cmpl-";
     const WHOLE_OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
     type Choice = Choice;
 
-    fn choice(&mut self, piece: &Piece) -> Option<Choice> {
+    fn choice(&mut self, piece: &Piece) -> (Choice, bool) {
         let progress = &mut self.progress[piece.choice];
         let text = progress.text(piece);
         let logprobs = self.logprobs.as_ref().map(|names| progress.columns(piece, names));
         let finish_reason = reply::finish_reason(piece);
         let has_news = !text.is_empty() || logprobs.is_some() || finish_reason.is_some();
-        has_news.then_some(Choice { index: piece.choice, text, logprobs, finish_reason })
+        (Choice { index: piece.choice, text, logprobs, finish_reason }, has_news)
     }
 }

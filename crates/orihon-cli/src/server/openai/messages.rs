@@ -1,62 +1,90 @@
-//! Reads the messages of a chat.
+//! Reads the fields of a chat that make its prompt.
 
-use orihon::{Message, Role};
+use orihon::{LastTurn, Message, Request, Role, Tool, ToolCall};
 
 use super::unsupported;
-use crate::server::Result;
-use crate::server::fields::Field;
+use crate::server::conversation::{self, Transcript};
+use crate::server::fields::{Field, Fields};
+use crate::server::{Failure, Result};
 
-pub fn read(list: &Field) -> Result<Vec<Message>> {
-    let messages = list.items()?.map(|item| message(&item)).collect::<Result<Vec<_>>>()?;
-    if messages.is_empty() {
-        return Err(list.invalid("is empty: a chat needs at least one"));
+pub fn read(list: &Field, fields: &mut Fields) -> Result<Request> {
+    fields.refuse(unsupported::FUNCTIONS)?;
+    let mut transcript = Transcript::default();
+    for item in list.filled_items()? {
+        transcript.push(message(&item)?);
     }
-    Ok(messages)
+    let tools = fields.list("tools")?.iter().map(tool).collect::<Result<Vec<_>>>()?;
+    let request = transcript.into_request().tools(tools).last_turn(last_turn(fields)?);
+    let effort = conversation::effort(fields.take("reasoning_effort"))?;
+    let request = conversation::choose_tools(
+        fields,
+        effort.into_iter().fold(request, Request::reasoning_effort),
+    )?;
+    conversation::tune(fields, request)
+}
+
+fn last_turn(fields: &mut Fields) -> Result<LastTurn> {
+    match (fields.flag("continue_final_message")?, fields.optional("add_generation_prompt")?) {
+        (true, Some(true)) => Err(Failure::invalid(
+            "continue_final_message",
+            "needs add_generation_prompt to be false",
+        )),
+        (true, _) => Ok(LastTurn::Continued),
+        (false, Some(false)) => Ok(LastTurn::Closed),
+        (false, _) => Ok(LastTurn::New),
+    }
 }
 
 fn message(item: &Field) -> Result<Message> {
     let mut fields = item.object()?;
     fields.refuse(unsupported::MESSAGE)?;
-    let role = role(&fields.require("role")?)?;
-    let content = match role {
-        Role::Assistant => fields.take("content"),
-        _ => Some(fields.require("content")?),
+    let message = match conversation::role(&fields.require("role")?)? {
+        Role::Assistant => assistant(&mut fields)?,
+        Role::Tool => {
+            let content = conversation::result_text(Some(fields.require("content")?))?;
+            Message::tool_result(
+                fields.optional::<String>("tool_call_id")?.unwrap_or_default(),
+                content,
+            )
+        }
+        role => Message::new(role, conversation::text(&fields.require("content")?)?),
     };
-    let text = content.as_ref().map(text).transpose()?.unwrap_or_default();
     let name: Option<String> = fields.optional("name")?;
     // Clients send these back with the replies that they were given.
-    fields.skip(&["annotations", "refusal"]);
+    fields.skip(&["annotations", "parsed", "refusal"]);
     fields.finish();
-    Ok(name.into_iter().fold(Message::new(role, text), Message::with_name))
+    Ok(name.into_iter().fold(message, Message::with_name))
 }
 
-fn role(field: &Field) -> Result<Role> {
-    match field.parse::<String>()?.as_str() {
-        "system" => Ok(Role::System),
-        "developer" => Ok(Role::Developer),
-        "user" => Ok(Role::User),
-        "assistant" => Ok(Role::Assistant),
-        "tool" => Ok(Role::Tool),
-        other => Err(field
-            .invalid(format!("must be system, developer, user, assistant or tool, not {other:?}"))),
-    }
+fn assistant(fields: &mut Fields) -> Result<Message> {
+    let text = fields.take("content").as_ref().map(conversation::text).transpose()?;
+    let reasoning =
+        fields.optional::<String>("reasoning_content")?.or(fields.optional("reasoning")?);
+    let message =
+        Message::assistant(text.unwrap_or_default()).with_reasoning(reasoning.unwrap_or_default());
+    fields
+        .list("tool_calls")?
+        .iter()
+        .try_fold(message, |message, item| Ok(message.with_call(call(item)?)))
 }
 
-fn text(content: &Field) -> Result<String> {
-    if content.is_string() {
-        return content.parse();
-    }
-    let parts = content.items().map_err(|_| content.invalid("must be a string or a list of parts"));
-    Ok(parts?.map(|part| text_part(&part)).collect::<Result<Vec<_>>>()?.join("\n"))
-}
-
-fn text_part(part: &Field) -> Result<String> {
-    let mut fields = part.object()?;
-    let kind = fields.require("type")?;
-    let text = match kind.parse::<String>()?.as_str() {
-        name @ ("text" | "refusal") => fields.require(name)?.parse()?,
-        other => return Err(kind.invalid(format!("is {other:?}, but only text is supported"))),
+fn call(item: &Field) -> Result<ToolCall> {
+    let mut fields = item.object()?;
+    let mut function = fields.require("function")?.object()?;
+    let arguments = match function.take("arguments") {
+        Some(text) if text.is_string() => text.parse()?,
+        other => other.map_or_else(String::new, |object| object.json().get().into()),
     };
+    let id = fields.optional::<String>("id")?.unwrap_or_default();
+    Ok(ToolCall::new(id, function.text("name")?, arguments))
+}
+
+fn tool(item: &Field) -> Result<Tool> {
+    let (kind, mut fields) = item.tagged()?;
+    if kind.name != "function" {
+        return Err(kind.unknown("function"));
+    }
+    let mut function = fields.require("function")?.object()?;
     fields.finish();
-    Ok(text)
+    conversation::function(&function.text("name")?, function, "parameters")
 }

@@ -8,7 +8,7 @@ pub mod messages;
 pub mod models;
 pub mod pooling;
 mod reply;
-mod settings;
+pub mod settings;
 pub mod unsupported;
 
 pub use logprobs::token_name;

@@ -1,9 +1,7 @@
 //! The envelope around choices: one JSON object, or a stream of events.
 
 use axum::Json;
-use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
-use futures_util::{StreamExt, stream};
 use orihon::FinishReason;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -11,7 +9,8 @@ use serde_json::{Value, json};
 use super::error;
 use crate::server::generation::{Generation, Piece, Usage};
 use crate::server::offer::unix_time;
-use crate::server::{Result, aside_if};
+use crate::server::streaming::{self, Events, Narrator};
+use crate::server::{Result, aside_if, fresh_id};
 
 /// A whole reply with more tokens may take over a millisecond to write.
 const QUICK_TOKENS: usize = 256;
@@ -34,13 +33,16 @@ pub trait Format: Send + 'static {
         None
     }
 
-    /// Is given each choice's pieces in order. `None` if this one has nothing to tell.
-    fn choice(&mut self, piece: &Piece) -> Option<Self::Choice>;
+    /// Is given each choice's pieces in order. Also says whether this one had anything to tell.
+    fn choice(&mut self, piece: &Piece) -> (Self::Choice, bool);
 }
 
 pub fn finish_reason(piece: &Piece) -> Option<&'static str> {
-    let name = |reason: &_| if *reason == FinishReason::Length { "length" } else { "stop" };
-    piece.finish.as_ref().map(name)
+    piece.finish.as_ref().map(|reason| match reason {
+        FinishReason::Length => "length",
+        FinishReason::ToolCalls => "tool_calls",
+        _ => "stop",
+    })
 }
 
 pub async fn send<F: Format>(
@@ -48,19 +50,22 @@ pub async fn send<F: Format>(
     format: F,
     delivery: Delivery,
 ) -> Result<Response> {
-    let id = format!("{}-{:032x}", F::ID_PREFIX, fastrand::u128(..));
-    let reply = Reply { id, created: unix_time(), generation, format };
+    let (id, model) = (fresh_id(F::ID_PREFIX), generation.served.name.clone());
+    let finished = vec![false; generation.choices()];
+    let reply = Reply { id, created: unix_time(), model, format, delivery, finished };
     match delivery {
-        Delivery::Whole => reply.whole().await,
-        Delivery::Streamed { with_usage } => Ok(reply.streamed(with_usage)),
+        Delivery::Whole => reply.whole(generation).await,
+        Delivery::Streamed { .. } => Ok(streaming::streamed(generation, reply)),
     }
 }
 
 struct Reply<F> {
     id: String,
     created: u64,
-    generation: Generation,
+    model: String,
     format: F,
+    delivery: Delivery,
+    finished: Vec<bool>,
 }
 
 #[derive(Serialize)]
@@ -75,66 +80,70 @@ struct Envelope<'a, Choice> {
 }
 
 impl<F: Format> Reply<F> {
-    async fn whole(mut self) -> Result<Response> {
-        let pieces = self.generation.whole().await?;
+    async fn whole(mut self, mut generation: Generation) -> Result<Response> {
+        let (pieces, usage) = (generation.whole().await?, generation.usage);
         let tokens: usize = pieces.iter().map(|p| p.prompt_tokens.len() + p.tokens.len()).sum();
         aside_if(tokens > QUICK_TOKENS, move || {
-            let choices: Vec<_> = pieces.iter().filter_map(|p| self.format.choice(p)).collect();
-            Ok(Json(self.envelope(F::WHOLE_OBJECT, &choices, true)).into_response())
+            let choices: Vec<_> = pieces.iter().map(|piece| self.format.choice(piece).0).collect();
+            Ok(Json(self.envelope(F::WHOLE_OBJECT, &choices, Some(usage))).into_response())
         })
         .await
     }
 
-    /// The response owns the generation, so a client that leaves cancels it.
-    fn streamed(self, with_usage: bool) -> Response {
-        let openings =
-            (0..self.generation.choices()).filter_map(|index| self.format.opening(index));
-        let openings: Vec<_> = openings.map(|choice| self.chunk(&[choice], false)).collect();
-        let events = stream::unfold(Some(self), move |reply| async move {
-            let mut reply = reply?;
-            let last = loop {
-                match reply.generation.next().await {
-                    Ok(Some(piece)) => {
-                        if let Some(choice) = reply.format.choice(&piece) {
-                            return Some((reply.chunk(&[choice], false), Some(reply)));
-                        }
-                    }
-                    Ok(None) if with_usage => break reply.chunk(&[], true),
-                    Ok(None) => return None,
-                    Err(failure) => break Event::default().json_data(error::to_json(&failure)),
-                }
-            };
-            Some((last, None))
-        });
-        let done = stream::iter([Ok(Event::default().data("[DONE]"))]);
-        Sse::new(stream::iter(openings).chain(events).chain(done)).into_response()
-    }
-
-    fn chunk(
-        &self,
-        choices: &[F::Choice],
-        with_usage: bool,
-    ) -> std::result::Result<Event, axum::Error> {
-        Event::default().json_data(self.envelope(F::CHUNK_OBJECT, choices, with_usage))
+    fn chunk(&self, choices: &[F::Choice], usage: Option<Usage>, events: &mut Events) {
+        events.push(None, || self.envelope(F::CHUNK_OBJECT, choices, usage));
     }
 
     fn envelope<'a>(
         &'a self,
         object: &'static str,
         choices: &'a [F::Choice],
-        with_usage: bool,
+        usage: Option<Usage>,
     ) -> Envelope<'a, F::Choice> {
-        let model = &self.generation.served.name;
-        let usage = with_usage.then(|| usage(self.generation.usage));
-        Envelope { id: &self.id, object, created: self.created, model, choices, usage }
+        let (id, model, usage) = (&self.id, &self.model, usage.map(usage_json));
+        Envelope { id, object, created: self.created, model, choices, usage }
     }
 }
 
-fn usage(Usage { prompt_tokens, cached_tokens, generated_tokens }: Usage) -> Value {
+impl<F: Format> Narrator for Reply<F> {
+    fn begin(&mut self, events: &mut Events) {
+        let openings = (0..self.finished.len()).filter_map(|index| self.format.opening(index));
+        openings.for_each(|choice| self.chunk(&[choice], None, events));
+    }
+
+    fn piece(&mut self, piece: Piece, events: &mut Events) {
+        self.finished[piece.choice] = piece.finish.is_some();
+        if let (choice, true) = self.format.choice(&piece) {
+            self.chunk(&[choice], None, events);
+        }
+    }
+
+    /// It has a choice, since many clients index the list without a look.
+    fn heartbeat(&mut self, events: &mut Events) {
+        let unfinished = self.finished.iter().position(|finished| !finished);
+        let empty =
+            unfinished.map(|choice| self.format.choice(&Piece { choice, ..Piece::default() }).0);
+        self.chunk(empty.as_slice(), None, events);
+    }
+
+    fn end(&mut self, outcome: Result<Usage>, events: &mut Events) {
+        match outcome {
+            Ok(usage) if self.delivery == (Delivery::Streamed { with_usage: true }) => {
+                self.chunk(&[], Some(usage), events);
+            }
+            Ok(_) => {}
+            Err(failure) => events.push(None, || error::to_json(&failure)),
+        }
+        events.push_done();
+    }
+}
+
+fn usage_json(usage: Usage) -> Value {
     json!({
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": generated_tokens,
-        "total_tokens": prompt_tokens + generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.generated_tokens,
+        "total_tokens": usage.prompt_tokens + usage.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     })
 }

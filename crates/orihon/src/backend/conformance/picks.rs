@@ -1,13 +1,16 @@
 //! The cases for the head: logprobs, draws, and tokens that pass from one step to the next.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use super::programs::Maker;
 use super::reference::{self, Matrix};
 use super::rig::Rig;
 use super::{Failure, Run, Verdict, within, worst};
 use crate::backend::Backend;
 use crate::ops::{
-    Adjustment, Draw, Element, Embed, Entry, Head, Input, Lookup, Norm, Op, Outcome, Output, Pick,
-    Picked, Sampling, Selection, Step, random,
+    Adjustment, Allowed, Draw, Element, Embed, Entry, Head, Input, Lookup, Mask, Norm, Op, Outcome,
+    Output, Pick, Picked, Sampling, Selection, Step, random,
 };
 
 /// A row with a single value normalises to exactly 8, so logits are exact in every format, and what
@@ -21,6 +24,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
     }
     run("logits that are not finite".into(), &|| not_finite(backend));
     run("a sampled token as the next input".into(), &|| chained(backend));
+    run("masks that follow from the step before".into(), &|| late_masks(backend));
 }
 
 fn head(maker: &mut Maker, vocabulary: usize) -> Head {
@@ -106,7 +110,17 @@ fn random_draw(seed: u64, logits: &[f64]) -> Draw {
     };
     let adjustments =
         likely.map(adjust).take(if seed.is_multiple_of(2) { 2000 } else { 0 }).collect();
-    Draw { sampling, uniform: random::bits(seed, 7) as u32, adjustments }
+    // Half of the tokens, or as few as one.
+    let words = logits.len() as u64 / 32;
+    let bits = match seed % 6 {
+        0 | 1 => (0..words).map(|word| random::bits(seed, 1 << 30 | word) as u32).collect(),
+        2 => {
+            (0..=seed % words).map(|word| u32::from(word == seed % words) << (seed % 32)).collect()
+        }
+        _ => Vec::new(),
+    };
+    let mask = (seed % 6 < 4).then(|| Mask::new(|| Allowed { bits, ending: None }.into()));
+    Draw { sampling, uniform: random::bits(seed, 7) as u32, adjustments, mask }
 }
 
 /// How far the draw's random number lies outside the interval that belongs to `token`.
@@ -135,7 +149,7 @@ fn draws(backend: &dyn Backend, vocabulary: usize) -> Verdict {
 
 fn greedy(adjustments: Vec<Adjustment>, frequency_penalty: f32) -> Vec<Pick> {
     let sampling = Sampling { temperature: 0.0, frequency_penalty, ..Sampling::default() };
-    let selection = Selection::Draw(Draw { sampling, uniform: 0, adjustments });
+    let selection = Selection::Draw(Draw { sampling, uniform: 0, adjustments, mask: None });
     vec![Pick { selection, logprobs: Some(0) }]
 }
 
@@ -180,4 +194,38 @@ fn chained(backend: &dyn Backend) -> Verdict {
     }
     // Logits reach 20, and the tolerance is relative.
     within(worst(errors), 20.0 * rig.tolerance())
+}
+
+/// Each step allows only the token after the last one that was waited for, with the queue full.
+fn late_masks(backend: &dyn Backend) -> Verdict {
+    const STEPS: u32 = 40;
+    let mut maker = Maker::new(Element::F16, WIDTH);
+    let head = head(&mut maker, 403);
+    maker.program.ops =
+        vec![Op::Embed(Embed::new(head.weight.clone(), Lookup::Token)), Op::Head(head)];
+    let (mut rig, last) = (Rig::new(backend, &maker.program, None)?, Arc::new(AtomicU32::new(0)));
+    let (depth, mut submitted) = (rig.stage.limits().steps_in_flight as u32, 0);
+    for expected in 1..=STEPS {
+        while submitted < STEPS.min(expected - 1 + depth) {
+            let last = last.clone();
+            let mask = Some(Mask::new(move || {
+                let next = last.load(Ordering::Relaxed) + 1;
+                let bits = (0..=next / 32).map(|word| u32::from(word == next / 32) << (next % 32));
+                Allowed { bits: bits.collect(), ending: None }.into()
+            }));
+            let draw =
+                Draw { sampling: Sampling::default(), uniform: 0, adjustments: Vec::new(), mask };
+            let input =
+                if submitted == 0 { Input::Tokens(vec![0]) } else { Input::Sampled { entry: 0 } };
+            let pick = Pick { selection: Selection::Draw(draw), logprobs: None };
+            rig.stage.submit(&Step { entries: vec![entry(input, vec![pick])] })?;
+            submitted += 1;
+        }
+        let token = picked(rig.stage.wait()?, 1)?[0].token;
+        if token != expected {
+            return Err(Failure(format!("step {expected} gave {token}")));
+        }
+        last.store(token, Ordering::Relaxed);
+    }
+    Ok("followed".into())
 }

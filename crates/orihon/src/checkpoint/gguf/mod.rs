@@ -92,7 +92,11 @@ impl Gguf {
     pub fn chat_template(&self) -> Result<Option<Document>> {
         const KEY: &str = "tokenizer.chat_template";
         let fields = &self.metadata.fields;
-        Ok(fields.get(KEY)?.map(|text| Document { origin: fields.place(KEY), text }))
+        let tool_use = fields.get::<String>(&format!("{KEY}.tool_use"))?;
+        let text = fields
+            .get::<String>(KEY)?
+            .map(|own| super::text_files::with_tool_use(&own, tool_use.as_deref()));
+        Ok(text.map(|text| Document { origin: fields.place(KEY), text }))
     }
 
     pub fn generation(&self) -> Result<GenerationDefaults> {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Allowance, Client, Reply, TenantId};
 use crate::backend::{Footprint, Needs, Stage};
-use crate::engine::ModelMemory;
+use crate::engine::{Activity, ModelMemory};
 use crate::ops::{Counts, Step};
 use crate::schedule::{Guessing, Job, JobId, Scheduler, Usage};
 use crate::{Error, Result};
@@ -114,7 +114,15 @@ impl Tenant {
 
     pub fn report(&self) -> ModelMemory {
         let Footprint { weight_bytes, cache_bytes, host_bytes, .. } = self.footprint();
-        ModelMemory { awake: self.state == State::Awake, weight_bytes, cache_bytes, host_bytes }
+        let (running, preemptions) = (self.scheduler.running(), self.scheduler.preemptions());
+        let activity = Activity { running, waiting: self.clients.len() - running, preemptions };
+        ModelMemory {
+            awake: self.state == State::Awake,
+            weight_bytes,
+            cache_bytes,
+            host_bytes,
+            activity,
+        }
     }
 
     pub fn has_work(&self) -> bool {

@@ -66,7 +66,7 @@ impl Model {
         if documents.truncate.is_none() && query.tokens > self.info().context() {
             let need =
                 format!("the query has {} tokens and truncation was not asked for", query.tokens);
-            return Err(self.too_long(query.tokens, need));
+            return Err(self.too_long(query.tokens, 0, need));
         }
         self.pool(Some(&query), documents, |vector| vector[0])
     }
@@ -116,7 +116,7 @@ impl Model {
         if tokens.len() > context {
             let need =
                 format!("the input has {} tokens and truncation was not asked for", tokens.len());
-            return Err(self.too_long(tokens.len(), need));
+            return Err(self.too_long(tokens.len(), 0, need));
         }
         self.check_tokens("the input", tokens.iter().copied())?;
         let (manner, cache_salt) =

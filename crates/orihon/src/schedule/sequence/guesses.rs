@@ -40,7 +40,8 @@ impl Sequence {
     /// The draft draws with the same random numbers, which makes it agree more often.
     pub fn question(&self, count: usize, block_tokens: usize) -> Question<'_> {
         let (tokens, end) = (&self.tokens[..], self.tokens.len() + count);
-        let pick = |at| Pick { logprobs: None, ..self.draw(at, &self.adjustments) };
+        let known = |at| (at == tokens.len()).then_some(&[][..]);
+        let pick = |at| Pick { logprobs: None, ..self.draw(at, &self.adjustments, known(at)) };
         let picks = (tokens.len()..end).map(pick).collect();
         Question { tokens, blocks: self.lease.tables(end, block_tokens), picks }
     }
@@ -48,11 +49,11 @@ impl Sequence {
     /// The draw that plain decoding would make after each guess, had it been drawn.
     pub(super) fn draws_after(&self, guesses: &[u32]) -> Vec<Pick> {
         let mut supposed = None;
-        let draw = |(position, &guess)| {
+        let draw = |count: usize| {
             let adjustments = supposed.get_or_insert_with(|| self.adjustments.clone());
-            adjustments.count_generated(guess);
-            self.draw(position, adjustments)
+            adjustments.count_generated(guesses[count - 1]);
+            self.draw(self.tokens.len() + count, adjustments, Some(&guesses[..count]))
         };
-        (self.tokens.len() + 1..).zip(guesses).map(draw).collect()
+        (1..=guesses.len()).map(draw).collect()
     }
 }

@@ -8,7 +8,9 @@ use super::blocks::{Cache, Grow, Lease};
 use super::guesser::Guesser;
 use super::prefix::Prefixes;
 use super::{Finish, Job, JobId, Update};
-use crate::ops::{Draw, Entry, Input, Keeping, Outcome, Output, Pick, Selection, random};
+use crate::ops::{
+    Draw, Ending, Entry, Input, Keeping, Mask, Outcome, Output, Pick, Selection, random,
+};
 
 pub struct Sequence {
     id: JobId,
@@ -41,6 +43,8 @@ pub struct Ticket {
     draws: bool,
     is_last: bool,
     pub guesses: Vec<u32>,
+    /// Those of its draws.
+    masks: Vec<Mask>,
 }
 
 impl Sequence {
@@ -144,8 +148,9 @@ impl Sequence {
         };
         let (draws, is_last) = (end == target && left > 0, end == target && left <= 1);
         let mut picks = self.score(end);
-        picks.extend(draws.then(|| self.draw(length, &self.adjustments)));
+        picks.extend(draws.then(|| self.draw(length, &self.adjustments, Some(&[]))));
         picks.extend(self.draws_after(&guesses));
+        let masks = picks.iter().filter_map(Pick::mask).cloned().collect();
 
         self.computed = end;
         self.draws_in_flight += usize::from(draws);
@@ -155,7 +160,7 @@ impl Sequence {
         let blocks = self.lease.tables(end + guesses.len(), cache.block_tokens);
         let output = if is_last && self.job.pools { Output::Pooled } else { Output::Picks(picks) };
         let entry = Entry { position: start, input, blocks, manner: self.job.manner, output };
-        (entry, Ticket { id: self.id, draws, is_last, guesses })
+        (entry, Ticket { id: self.id, draws, is_last, guesses, masks })
     }
 
     /// A draw counts only if all guesses before it were what was drawn in their places.
@@ -194,11 +199,12 @@ impl Sequence {
         for (index, picked) in
             scored.split_off(scored.len() - 1 - guesses.len()).into_iter().enumerate()
         {
-            let (finish, was_guessed) =
-                (self.push(picked.token), guesses.get(index) == Some(&picked.token));
+            let finish = self.push(picked.token, ticket.masks.get(index));
+            let was_guessed = guesses.get(index) == Some(&picked.token);
+            let goes_on = was_guessed && finish.is_none();
             let (scored, generated) = (std::mem::take(&mut scored), Some(picked));
             updates.push(Update { scored, generated, was_guessed, finish, ..blank.clone() });
-            if finish.is_some() || !was_guessed {
+            if !goes_on {
                 break;
             }
             // Unless it was preempted meanwhile.
@@ -211,12 +217,20 @@ impl Sequence {
         updates
     }
 
-    fn push(&mut self, token: u32) -> Option<Finish> {
+    fn push(&mut self, token: u32, mask: Option<&Mask>) -> Option<Finish> {
         self.tokens.push(token);
         self.adjustments.count_generated(token);
         let is_full = self.tokens.len() - self.job.prompt.len() == self.job.max_tokens;
-        let stops = self.job.stop_tokens.contains(&token);
-        stops.then_some(Finish::StopToken).or(is_full.then_some(Finish::Length))
+        match mask.and_then(|mask| mask.read().ending.as_ref()) {
+            Some(Ending::Stuck(cause)) => Some(Finish::Stuck(cause.clone())),
+            Some(Ending::Complete) => Some(Finish::StopToken),
+            None if self.job.stop_tokens.contains(&token) => Some(Finish::StopToken),
+            None if is_full => Some(Finish::Length),
+            None => {
+                self.job.guide.iter().for_each(|guide| guide.clone().push(token));
+                None
+            }
+        }
     }
 
     /// A pick for each position before `end` that predicts a prompt token not scored yet.
@@ -228,11 +242,13 @@ impl Sequence {
         wanted.map(given).collect()
     }
 
-    fn draw(&self, position: usize, adjustments: &Adjustments) -> Pick {
+    /// It has a mask only if the `guesses` before it are known.
+    fn draw(&self, position: usize, adjustments: &Adjustments, guesses: Option<&[u32]>) -> Pick {
         let draw = Draw {
             sampling: self.job.sampling,
             uniform: (random::bits(self.job.seed, position as u64) >> 32) as u32,
             adjustments: adjustments.list().to_vec(),
+            mask: guesses.and_then(|guesses| Some(self.job.guide.clone()?.mask(guesses))),
         };
         Pick { selection: Selection::Draw(draw), logprobs: self.job.logprobs }
     }

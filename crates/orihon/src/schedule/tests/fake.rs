@@ -1,6 +1,9 @@
 //! A stage whose "model" is a hash of all that it finds in the cache.
 
+use std::sync::{Arc, Mutex};
+
 use super::*;
+use crate::ops::{Allowed, Ending, Mask};
 
 const VOCABULARY: u64 = 7;
 
@@ -11,6 +14,8 @@ pub struct FakeStage {
     /// By group, block and offset: the hash of the prefix that ends there.
     pub slots: HashMap<(usize, u32, usize), u64>,
     pub last_picks: Vec<Option<u32>>,
+    /// Steps that have not run. One with masks runs only when those before it have been waited for.
+    pub held: VecDeque<Step>,
     pub results: VecDeque<Vec<Outcome>>,
     pub steps: Vec<Step>,
 }
@@ -20,6 +25,20 @@ impl FakeStage {
         assert!(step.rows() <= self.limits.step_rows);
         assert!(step.entries.len() <= self.limits.step_entries);
         self.check_states(&step);
+        let mut picks = step.entries.iter().flat_map(Entry::picks);
+        let waits = !self.held.is_empty() || picks.any(|pick| pick.mask().is_some());
+        if waits { self.held.push_back(step) } else { self.run_step(step) }
+    }
+
+    pub fn wait(&mut self) -> Option<Vec<Outcome>> {
+        if self.results.is_empty() {
+            let step = self.held.pop_front()?;
+            self.run_step(step);
+        }
+        self.results.pop_front()
+    }
+
+    fn run_step(&mut self, step: Step) {
         let outcomes: Vec<_> = step.entries.iter().map(|entry| self.run(entry)).collect();
         self.last_picks = outcomes.iter().map(|picks| picks.last().map(|p| p.token)).collect();
         self.results.push_back(outcomes.into_iter().map(Outcome::Picks).collect());
@@ -74,6 +93,31 @@ impl FakeStage {
     }
 }
 
+/// Allows two tokens that depend on all before them, and ends the answer after nine.
+#[derive(Debug, Default)]
+pub struct FakeGuide(Mutex<Vec<u32>>);
+
+impl FakeGuide {
+    pub fn allowed_after(answer: &[u32]) -> Allowed {
+        let hash = answer.iter().map(|&token| u64::from(token)).fold(1, random::bits);
+        let ending = (answer.len() == 9).then_some(Ending::Complete);
+        Allowed { bits: vec![0b11 << (hash % (VOCABULARY - 1))], ending }
+    }
+}
+
+impl Guide for FakeGuide {
+    fn push(self: Arc<Self>, token: u32) {
+        self.0.lock().unwrap().push(token);
+    }
+
+    fn mask(self: Arc<Self>, guesses: &[u32]) -> Mask {
+        let guesses = guesses.to_vec();
+        Mask::new(move || {
+            Self::allowed_after(&[&self.0.lock().unwrap()[..], &guesses].concat()).into()
+        })
+    }
+}
+
 fn choose(pick: &Pick, state: u64, sampled: Option<u32>) -> Picked {
     let token = match &pick.selection {
         Selection::Given(token) => *token,
@@ -81,7 +125,9 @@ fn choose(pick: &Pick, state: u64, sampled: Option<u32>) -> Picked {
             let counted = draw.adjustments.iter().map(|a| a.generated * (a.token + 1));
             let pending = sampled.filter(|_| draw.sampling.has_penalties()).map(|token| token + 1);
             let penalty: u32 = counted.chain(pending).sum();
-            (random::bits(state ^ u64::from(draw.uniform), penalty.into()) % VOCABULARY) as u32
+            let first = random::bits(state ^ u64::from(draw.uniform), penalty.into()) % VOCABULARY;
+            let mut tokens = (first..).map(|token| (token % VOCABULARY) as u32);
+            tokens.find(|&token| pick.mask().is_none_or(|mask| mask.read().has(token))).unwrap()
         }
     };
     Picked { token, logprob: Some((state >> 40) as f32), top: Vec::new() }

@@ -5,6 +5,7 @@ mod groups;
 mod guessing;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -14,7 +15,7 @@ use crate::ops::{
     Adjustment, Entry, Input, Manner, Output, Pick, Picked, Sampling, Selection, random,
 };
 use crate::testing::seeded;
-use fake::FakeStage;
+use fake::{FakeGuide, FakeStage};
 
 #[derive(Debug, Default, PartialEq)]
 struct Transcript {
@@ -45,8 +46,9 @@ impl Rig {
     fn of(groups: &[Keeping], limits: Limits, guessing: Option<Guessing>) -> Self {
         let most = Some(limits.blocks[0]).filter(|&blocks| blocks > 0).unwrap_or(100);
         let limits = Limits { blocks: Counts::same(groups.len(), most), ..limits };
-        let (slots, last_picks, results, steps) = Default::default();
-        let stage = FakeStage { limits, groups: groups.into(), slots, last_picks, results, steps };
+        let (slots, last_picks, held, results, steps) = Default::default();
+        let stage =
+            FakeStage { limits, groups: groups.into(), slots, last_picks, held, results, steps };
         let (transcripts, cached, foresight) = Default::default();
         Self {
             scheduler: Scheduler::new(limits, groups, guessing),
@@ -78,7 +80,7 @@ impl Rig {
         while let Some(step) = self.scheduler.next_step(true, &mut grow) {
             self.stage.submit(step);
         }
-        self.stage.results.pop_front().map(|outcomes| self.deliver(outcomes)).is_some()
+        self.stage.wait().map(|outcomes| self.deliver(outcomes)).is_some()
     }
 
     fn deliver(&mut self, outcomes: Vec<Outcome>) {
@@ -94,7 +96,7 @@ impl Rig {
 
     /// Takes memory away as another model would: that of prefixes, and of `preempted` jobs.
     fn squeeze(&mut self, preempted: usize, kept: usize) {
-        while let Some(outcomes) = self.stage.results.pop_front() {
+        while let Some(outcomes) = self.stage.wait() {
             self.deliver(outcomes);
         }
         (0..preempted).for_each(|_| _ = self.scheduler.preempt_youngest());
@@ -143,7 +145,8 @@ fn alone(job: &Job) -> Transcript {
 
 fn alone_in(groups: &[Keeping], job: &Job) -> Transcript {
     let mut rig = Rig::of(groups, ROOMY, None);
-    let id = rig.run(job.clone());
+    let guide = job.guide.as_ref().map(|_| Arc::new(FakeGuide::default()) as _);
+    let id = rig.run(Job { guide, ..job.clone() });
     rig.transcripts.remove(&id).unwrap()
 }
 
@@ -280,10 +283,11 @@ prop_compose! {
         prompt in vec(prop_oneof![12 => Just(0), 1 => 0..7u32], 1..24),
         max_tokens in 0..16usize,
         seed in 0..3u64,
-        [scores, stops, penalises] in any::<[bool; 3]>(),
+        [scores, stops, penalises, guided] in any::<[bool; 4]>(),
     ) -> Job {
         Job {
             seed,
+            guide: guided.then(|| Arc::new(FakeGuide::default()) as _),
             prompt_logprobs: scores.then_some(0),
             stop_tokens: if stops { vec![3] } else { Vec::new() },
             sampling: Sampling { frequency_penalty: f32::from(penalises), ..Sampling::default() },
@@ -331,6 +335,9 @@ proptest! {
             prop_assert_eq!(&scored[..], job.prompt_logprobs.map_or(&[][..], |_| &job.prompt[1..]));
             let stopped = got.finish == Some(Finish::StopToken);
             prop_assert!(stopped || got.generated.len() == job.max_tokens);
+            let answer: Vec<_> = got.generated.iter().map(|picked| picked.token).collect();
+            let keeps_to_guide = |at| at <= 9 && FakeGuide::allowed_after(&answer[..at]).has(answer[at]);
+            prop_assert!(job.guide.is_none() || (0..answer.len()).all(keeps_to_guide));
         }
     }
 }

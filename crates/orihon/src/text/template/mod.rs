@@ -1,97 +1,96 @@
 //! Chat templates: a checkpoint's own recipe for turning messages into a prompt.
 
 mod dialect;
+mod habits;
+mod jinja;
+mod shaping;
 mod to_json;
 
 #[cfg(test)]
 mod tests;
 
-use std::error::Error as _;
-
-use minijinja::{Environment, ErrorKind, Value};
-
-use super::{Message, Role};
-use crate::checkpoint::{Checkpoint, Document, SpecialTokens};
+use super::markup::{HARMONY, HERMES, Markup, Start, Syntax};
+use super::{Chat, Effort, LastTurn, Signature};
+use crate::checkpoint::Checkpoint;
+use crate::error::require;
 use crate::{Error, Result};
-use dialect::Raised;
+use habits::Habits;
+use jinja::{Jinja, Variables};
 
-const NAME: &str = "chat template";
-/// About one unit for each instruction and for each 64 bytes made, so it bounds time and memory.
-const FUEL: u64 = 10_000_000;
+/// Marks the end of a message that is to be continued. It is a noncharacter.
+const CUT: char = '\u{fdd1}';
+const OUR_VARIABLES: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
-    origin: String,
-    special_tokens: Vec<(&'static str, Value)>,
-    knows_developer: bool,
+    jinja: Jinja,
+    habits: Habits,
+    pub markup: Markup,
 }
 
 impl ChatTemplate {
-    /// `None` if the checkpoint has no template: no format is guessed.
-    pub fn load(checkpoint: &Checkpoint) -> Result<Option<Self>> {
+    /// `None` if the checkpoint has no template: no format is guessed. `calls` overrides the syntax
+    /// that the template shows.
+    pub fn load(checkpoint: &Checkpoint, calls: Option<&'static Syntax>) -> Result<Option<Self>> {
         let Some(source) = checkpoint.chat_template()? else { return Ok(None) };
         if source.text.trim().is_empty() {
             tracing::warn!("{} is empty, so this model has no chat template", source.origin);
             return Ok(None);
         }
-        Self::compile(source, checkpoint.special_tokens()?).map(Some)
-    }
-
-    fn compile(source: Document, special_tokens: SpecialTokens) -> Result<Self> {
-        let environment = dialect::environment().and_then(|mut environment| {
-            environment.set_fuel(Some(FUEL));
-            environment.add_template_owned(NAME, dialect::translate(&source.text))?;
-            Ok(environment)
-        });
-        let special_tokens =
-            special_tokens.into_iter().map(|(role, token)| (role, token.text.into()));
-        Ok(Self {
-            environment: environment.map_err(|error| source.fault(error))?,
-            special_tokens: special_tokens.collect(),
-            knows_developer: ["'developer'", "\"developer\""]
-                .iter()
-                .any(|s| source.text.contains(s)),
-            origin: source.origin,
-        })
+        let jinja = Jinja::compile(&source, checkpoint.special_tokens()?)?;
+        let mut habits = Habits::of(&jinja, &source.text);
+        let is_described = habits.calls.is_none() && source.text.contains(HERMES.open);
+        let shown = habits.calls.and_then(|calls| calls.syntax).or(is_described.then_some(&HERMES));
+        if calls.or(shown).is_none() {
+            // It would teach the model a syntax that cannot be read.
+            (habits.lists_tools, habits.calls) = (false, None);
+        }
+        let markup = Markup::new(calls.or(shown).unwrap_or(&HERMES), &source.text);
+        Ok(Some(Self { jinja, habits, markup }))
     }
 
     /// The prompt, which holds its own special tokens: encode it with none added.
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let messages: Vec<_> = messages.iter().map(|message| self.present(message)).collect();
-        let variables = [
-            ("messages", Value::from(messages)),
-            ("add_generation_prompt", add_generation_prompt.into()),
-            // transformers defines these, as none.
-            ("tools", ().into()),
-            ("documents", ().into()),
-        ];
-        let context = Value::from_pairs(self.special_tokens.iter().cloned().chain(variables));
-        let template = self.environment.get_template(NAME);
-        template.and_then(|template| template.render(context)).map_err(|error| self.explain(&error))
-    }
-
-    fn present(&self, message: &Message) -> Value {
-        let role = match message.role() {
-            Role::Developer if self.knows_developer => "developer",
-            Role::System | Role::Developer => "system",
-            Role::User => "user",
-            Role::Assistant => "assistant",
-            Role::Tool => "tool",
-        };
-        let name = message.name().map(|name| ("name", name));
-        Value::from_pairs([("role", role), ("content", message.content())].into_iter().chain(name))
-    }
-
-    fn explain(&self, error: &minijinja::Error) -> Error {
-        let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-        if let Some(Raised(message)) = causes.find_map(|cause| cause.downcast_ref()) {
-            return Error::invalid(message);
+    pub fn render(&self, chat: Chat) -> Result<(String, Start)> {
+        let Chat { mut messages, tools, effort, variables: given, last_turn } = chat;
+        for name in OUR_VARIABLES {
+            require!(!given.contains_key(name), "the template's variable {name} cannot be set");
         }
-        // The origin is a path on the server, so it goes to the log and not to the client.
-        tracing::warn!("{}: {error}", self.origin);
-        Error::invalid(match error.kind() {
-            ErrorKind::OutOfFuel => "the chat template takes too long on these messages".into(),
-            _ => format!("the chat template fails on these messages: {error}"),
-        })
+        let last = messages.last_mut().filter(|_| last_turn == LastTurn::Continued);
+        let continued = last.map(|last| {
+            let content = last.content.clone();
+            last.content.push(CUT);
+            content
+        });
+        let mut variables = Variables::new();
+        variables.insert("messages".into(), self.habits.shape(messages, &tools, self.markup.calls));
+        variables.insert("add_generation_prompt".into(), (last_turn == LastTurn::New).into());
+        if self.habits.lists_tools && !tools.is_empty() {
+            variables.insert("tools".into(), tools.iter().map(Signature::declaration).collect());
+        }
+        for switch in ["enable_thinking", "thinking"] {
+            variables.extend(effort.map(|effort| (switch.into(), (effort > Effort::None).into())));
+        }
+        let effort = effort.filter(|_| !given.contains_key("reasoning_effort"));
+        variables.extend(given);
+        let mut prompt = self.run(variables, effort)?;
+        if continued.is_some() {
+            let left_out =
+                || Error::invalid("the chat template leaves out the message to continue");
+            prompt.truncate(prompt.rfind(CUT).ok_or_else(left_out)?);
+        }
+        let start = self.markup.start(&prompt, continued.as_deref());
+        Ok((prompt, start))
+    }
+
+    /// Templates refuse the words for an effort that their models were not taught.
+    fn run(&self, mut variables: Variables, effort: Option<Effort>) -> Result<String> {
+        let least = if *self.markup.calls == HARMONY { Effort::Low } else { Effort::None };
+        for &word in effort.map_or(&[][..], |effort| effort.max(least).words()) {
+            variables.insert("reasoning_effort".into(), word.into());
+            if let Ok(prompt) = self.jinja.run(&variables) {
+                return Ok(prompt);
+            }
+            variables.remove("reasoning_effort");
+        }
+        self.jinja.run(&variables).map_err(|error| self.jinja.explain(&error))
     }
 }

@@ -11,13 +11,13 @@ use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::scratch::{Draft, Scratch, assert_refused, open, with_token_list};
 use crate::testing::{fixture, seeded};
-use crate::text::{self, Message, samples};
+use crate::text::{self, Chat, LastTurn, Message, samples};
 
 /// The last tokens of the fixtures, which no merge but their own needs.
 const LAST: usize = 402;
 
 fn load(draft: &Draft) -> Result<Tokenizer> {
-    text::load(&draft.save().open()?).map(|(tokenizer, _)| tokenizer)
+    text::load(&draft.save().open()?, None).map(|(tokenizer, _)| tokenizer)
 }
 
 fn with(key: &str, value: Value) -> Draft {
@@ -203,10 +203,10 @@ fn a_users_tokenizer_and_template_replace_the_files_own() {
         let mut checkpoint = saved.open().unwrap();
         checkpoint.use_tokenizer(&files.path(tokenizer)).unwrap();
         checkpoint.use_chat_template(&files.path(template)).unwrap();
-        let (tokenizer, template) = text::load(&checkpoint).unwrap();
+        let (tokenizer, template) = text::load(&checkpoint, None).unwrap();
         assert_same(&tokenizer, &of(files.open()), 10);
-        let prompt = template.unwrap().render(&[Message::user("Hi")], true);
-        assert_eq!(prompt.unwrap(), "<|im_end|>\nHi");
+        let prompt = template.unwrap().render(Chat::of([Message::user("Hi")], LastTurn::New));
+        assert_eq!(prompt.unwrap().0, "<|im_end|>\nHi");
     }
     let mut checkpoint = saved.open().unwrap();
     assert_refused(checkpoint.use_tokenizer(&files.path("none")), &["none: "]);

@@ -5,8 +5,10 @@ mod density;
 mod listed;
 mod listed_encoders;
 mod load;
+mod marks;
 mod spelling;
 mod splitting;
+mod typed;
 mod vocabulary;
 
 #[cfg(test)]
@@ -15,8 +17,11 @@ mod listed_tests;
 mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
-use super::{ChatTemplate, Message};
+use aho_corasick::AhoCorasick;
+
+use super::{Chat, ChatTemplate, LastTurn, Message};
 use crate::checkpoint::{Checkpoint, Document, Json, SpecialTokens, TokenList, TokenizerSource};
 use crate::{Error, Result};
 pub use bounded::Opening;
@@ -31,6 +36,10 @@ pub struct Tokenizer {
     /// Absent if this tokenizer can make any amount of text vanish.
     density: Option<Density>,
     stops: Vec<u32>,
+    /// The added tokens with which the model marks reasoning and calls.
+    marks: Vec<u32>,
+    /// Finds the tokens that must not come from a message.
+    typed: OnceLock<Option<AhoCorasick>>,
 }
 
 impl Tokenizer {
@@ -40,10 +49,7 @@ impl Tokenizer {
                 Self::trained(&definition, config.as_ref(), &checkpoint.special_tokens()?)?
             }
             TokenizerSource::Listed(list) => Self::listed(&list)?,
-            TokenizerSource::Bytes { size } => {
-                let vocabulary = Vocabulary::of_bytes(size);
-                Self { encoder: None, vocabulary, density: None, stops: Vec::new() }
-            }
+            TokenizerSource::Bytes { size } => Self::new(None, Vocabulary::of_bytes(size), None),
         };
         for stop in
             checkpoint.stop_tokens().iter().filter(|&&id| !tokenizer.vocabulary.contains(id))
@@ -74,7 +80,7 @@ impl Tokenizer {
         let vocabulary = Vocabulary::of(&encoder, &spelling, roles)
             .map_err(|problem| definition.fault(problem))?;
         let density = Density::of(&encoder, &spelling, &vocabulary);
-        Ok(Self { encoder: Some(encoder), vocabulary, density, stops })
+        Ok(Self { stops, ..Self::new(Some(encoder), vocabulary, density) })
     }
 
     fn listed(list: &TokenList) -> Result<Self> {
@@ -86,14 +92,33 @@ impl Tokenizer {
             _ => Vocabulary::of_list(list, &spelling),
         };
         let density = Density::of(&encoder, &spelling, &vocabulary);
-        Ok(Self { encoder: Some(encoder), vocabulary, density, stops: Vec::new() })
+        Ok(Self::new(Some(encoder), vocabulary, density))
+    }
+
+    fn new(
+        encoder: Option<tokenizers::Tokenizer>,
+        vocabulary: Vocabulary,
+        density: Option<Density>,
+    ) -> Self {
+        let (stops, marks, typed) = Default::default();
+        Self { encoder, vocabulary, density, stops, marks, typed }
+    }
+
+    fn added(&self) -> impl Iterator<Item = (u32, &str)> {
+        let added =
+            self.encoder.iter().flat_map(|e| e.get_added_vocabulary().get_added_tokens_decoder());
+        added.map(|(&id, token)| (id, token.content.as_str()))
+    }
+
+    pub fn is_special(&self, token: u32) -> bool {
+        self.vocabulary.is_special(token)
     }
 
     /// Also stops at the special token that `template` puts after an assistant's words, if any.
     pub fn stop_at_end_of_turn(&mut self, template: &ChatTemplate) {
         const ANSWER: &str = "ORIHON";
         let chat = [Message::user("a"), Message::assistant(ANSWER), Message::user("b")];
-        let Ok(text) = template.render(&chat, false) else { return };
+        let Ok((text, _)) = template.render(Chat::of(chat, LastTurn::Closed)) else { return };
         let after = text.split_once(ANSWER).map_or("", |(_, after)| after.trim_start());
         let after = &after[..after.floor_char_boundary(256)];
         let first = self.encode(after, false).ok().and_then(|tokens| tokens.first().copied());

@@ -76,6 +76,11 @@ pub fn distribution(draw: &Draw, logits: &[f64]) -> Vec<f64> {
         *logit -= f64::from(sampling.frequency_penalty) * f64::from(adjustment.generated);
         *logit -= f64::from(sampling.presence_penalty) * f64::from(adjustment.generated.min(1));
     }
+    for (token, logit) in (0..).zip(&mut logits) {
+        if draw.mask.as_ref().is_some_and(|mask| !mask.read().has(token)) {
+            *logit = f64::NEG_INFINITY;
+        }
+    }
     let highest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     if sampling.temperature == 0.0 {
         let best = logits.iter().position(|&logit| logit == highest);

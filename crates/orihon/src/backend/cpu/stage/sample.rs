@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::simd::{LANES, Simd, padded};
-use crate::ops::{Adjustment, Draw, Pick, Picked, Sampling, Selection};
+use crate::ops::{Adjustment, Draw, Mask, Pick, Picked, Sampling, Selection};
 
 /// The weight of the likeliest token.
 const FULL_WEIGHT: f32 = (1u32 << 31) as f32;
@@ -82,7 +82,8 @@ fn adjust<'a>(
     just_sampled: Option<u32>,
     adjusted: &'a mut Vec<f32>,
 ) -> &'a [f32] {
-    if draw.adjustments.is_empty() && just_sampled.is_none() {
+    let allowed = draw.mask.as_ref().map(Mask::read).filter(|allowed| !allowed.bits.is_empty());
+    if draw.adjustments.is_empty() && just_sampled.is_none() && allowed.is_none() {
         return logits;
     }
     logits.clone_into(adjusted);
@@ -103,6 +104,14 @@ fn adjust<'a>(
         }
         if generated > 0 {
             *logit -= presence_penalty + frequency_penalty * generated as f32;
+        }
+    }
+    if let Some(allowed) = allowed {
+        for (index, logits) in adjusted.chunks_mut(32).enumerate() {
+            let word = allowed.word(index);
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
         }
     }
     adjusted

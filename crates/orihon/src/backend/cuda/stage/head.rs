@@ -13,7 +13,7 @@ use super::preparation::Rows;
 use super::upload::{Upload, Uploaded};
 use crate::Result;
 use crate::device::cuda::{Address, DeviceBuffer, Stream};
-use crate::ops::{self, Buffer, Input, MAX_TOP_LOGPROBS, Pick, Picked, Selection, Step};
+use crate::ops::{self, Buffer, Input, MAX_TOP_LOGPROBS, Mask, Pick, Picked, Selection, Step};
 
 /// Logits are large, so no more rows than this have them at a time.
 const LOGIT_ROWS: usize = 256;
@@ -30,6 +30,7 @@ struct PickRecord {
     sampled_row: i32,
     adjustments: i32,
     adjustment_count: i32,
+    mask: i32,
     top_k: u32,
     temperature: f32,
     top_p: f32,
@@ -54,6 +55,7 @@ pub struct PickedRecord {
 struct Arguments {
     picks: Address,
     lists: Address,
+    masks: Address,
     tokens: Address,
     logits: Address,
     changed: Address,
@@ -86,6 +88,7 @@ pub struct Picks {
     records: usize,
     /// With padding.
     count: usize,
+    pub have_masks: bool,
 }
 
 pub fn spec() -> Spec {
@@ -114,13 +117,28 @@ impl Head {
         })
     }
 
+    pub fn mask_bytes(&self) -> usize {
+        4 * self.vocabulary.div_ceil(32)
+    }
+
+    /// Waits for those that are still being worked out.
+    pub fn write_masks(&self, masks: &[Mask], to: &mut [u8]) {
+        for (mask, to) in masks.iter().zip(to.chunks_exact_mut(self.mask_bytes())) {
+            let allowed = mask.read();
+            for (index, word) in to.as_chunks_mut().0.iter_mut().enumerate() {
+                *word = allowed.word(index).to_ne_bytes();
+            }
+        }
+    }
+
     /// # Safety
-    /// `upload` holds what [`plan`] made of an admitted step.
+    /// `upload` holds what [`plan`] made of an admitted step, and `masks` what
+    /// [`write_masks`](Self::write_masks) made of its masks.
     pub unsafe fn launch(
         &self,
         stream: &Stream,
         (multiplier, buffers): (&mut Multiplier, &Buffers),
-        upload: Uploaded,
+        (upload, masks): (Uploaded, Address),
         picks: Picks,
     ) -> Result<()> {
         let [logits, changed, undecided] = self.rows.each_ref().map(DeviceBuffer::address);
@@ -129,6 +147,7 @@ impl Head {
             let arguments = Arguments {
                 picks: upload.records(picks.records + first * size_of::<PickRecord>()),
                 lists: upload.lists(),
+                masks,
                 tokens: buffers.tokens.address(),
                 logits,
                 changed,
@@ -155,19 +174,21 @@ impl Head {
 }
 
 pub fn plan(step: &Step, upload: &mut Upload) -> Picks {
-    let (mut rows, mut records) = (Vec::new(), Vec::new());
+    let (mut rows, mut records, mut masks) = (Vec::new(), Vec::new(), 0);
     for (index, (entry, own)) in step.entries_with_rows().enumerate() {
         for (row, pick) in (own.end - entry.picks().len()..).zip(entry.picks()) {
             let sampled_row = if let Input::Sampled { .. } = entry.input { row as i32 } else { -1 };
             let entry = if row + 1 == own.end { index as i32 } else { -1 };
             rows.push(row as u32);
-            records.push(PickRecord { entry, ..record(pick, sampled_row, upload) });
+            let mask = pick.mask().map_or(-1, |_| masks);
+            masks += i32::from(mask >= 0);
+            records.push(PickRecord { entry, mask, ..record(pick, sampled_row, upload) });
         }
     }
     let count = buffers::bucket(records.len());
     rows.resize(count, 0);
     records.resize(count, PickRecord::default());
-    Picks { rows: upload.place(rows), records: upload.place(records), count }
+    Picks { rows: upload.place(rows), records: upload.place(records), count, have_masks: masks > 0 }
 }
 
 fn record(pick: &Pick, sampled_row: i32, upload: &mut Upload) -> PickRecord {

@@ -75,6 +75,8 @@ impl Pipeline {
         Plan { recurs, body, picks, pooled, lists_offset: upload.lists_offset() }
     }
 
+    /// All but the head of a step with masks.
+    ///
     /// # Safety
     /// When the stream gets here, `start` holds the upload of an admitted step with this plan,
     /// whose blocks are committed. The weights have been fetched.
@@ -92,12 +94,29 @@ impl Pipeline {
             body.launch(stream, (multiplier, buffers), (upload, &plan.body), (weights, caches))?;
             weights.wait_for_all(stream)?;
             match (head, pool) {
-                (Some(head), _) => head.launch(stream, (multiplier, buffers), upload, plan.picks),
+                (Some(head), _) if !plan.picks.have_masks => {
+                    head.launch(stream, (multiplier, buffers), (upload, 0), plan.picks)
+                }
                 (_, Some(pool)) => {
                     pool.launch(stream, buffers, (upload, plan.pooled), plan.body.rows)
                 }
                 _ => Ok(()),
             }
         }
+    }
+
+    /// # Safety
+    /// The last launch was that of this plan, and its upload is intact. When the stream gets here,
+    /// `masks` holds its masks.
+    pub unsafe fn launch_head(
+        &mut self,
+        stream: &Stream,
+        (start, plan): (Address, &Plan),
+        masks: Address,
+    ) -> Result<()> {
+        let Self { buffers, multiplier, head: Some(head), .. } = self else { return Ok(()) };
+        let upload = Uploaded { start, lists_offset: plan.lists_offset };
+        // SAFETY: the caller's promise.
+        unsafe { head.launch(stream, (multiplier, buffers), (upload, masks), plan.picks) }
     }
 }

@@ -1,15 +1,19 @@
 //! Steps in flight on one stream: their uploads, their graphs and their results.
+//!
+//! A step with masks stops before its head. So the card computes its layers while the host learns
+//! the tokens of the step before, and works out the masks from them.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use super::cache::Cache;
-use super::head::PickedRecord;
+use super::head::{Head, PickedRecord};
 use super::kernel::Kernels;
 use super::pipeline::{Pipeline, Plan};
 use super::upload::Upload;
 use super::weights::Weights;
 use crate::device::cuda::{DeviceBuffer, Event, Gpu, Graph, PinnedBuffer, Stream};
-use crate::ops::{Buffer, Entry, Input, Limits, Outcome, Output, Pick, Step};
+use crate::ops::{Buffer, Entry, Input, Limits, Mask, Outcome, Output, Pick, Step};
 use crate::{Error, Result};
 
 const FIRST_UPLOAD_BYTES: usize = 1 << 20;
@@ -24,6 +28,16 @@ pub struct Queue {
     uploaded: DeviceBuffer,
     idle: Vec<Transfer>,
     in_flight: VecDeque<(Transfer, Vec<Expected>)>,
+    /// Of the newest step in flight.
+    held_head: Option<HeldHead>,
+}
+
+struct HeldHead {
+    plan: Plan,
+    masks: Vec<Mask>,
+    /// Where the masks go, in `outgoing` and in `uploaded`.
+    place: Range<usize>,
+    result_bytes: usize,
 }
 
 /// The host's side of one step's copies.
@@ -71,6 +85,7 @@ impl Queue {
             uploaded: DeviceBuffer::new(gpu, FIRST_UPLOAD_BYTES)?,
             idle: (0..limits.steps_in_flight).map(transfer).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
+            held_head: None,
         })
     }
 
@@ -84,15 +99,24 @@ impl Queue {
         weights: &mut Weights,
         caches: &mut [Cache],
     ) -> Result<()> {
+        self.release_head(stream)?;
         let mut transfer =
             self.idle.pop().ok_or_else(|| Error::invalid("too many steps are in flight"))?;
         let plan = self.pipeline.plan(step, &mut self.upload);
-        let started = self.send(stream, step, &mut transfer.outgoing).and_then(|()| {
-            weights.fetch(&self.gpu, kernels)?;
-            // SAFETY: the caller's promise, and the step's upload is ahead in the stream.
-            unsafe { self.launch(stream, plan, weights, caches) }?;
-            self.receive(stream, step, &mut transfer)
-        });
+        let picks = step.entries.iter().flat_map(Entry::picks);
+        let masks = Vec::from_iter(picks.filter_map(Pick::mask).cloned());
+        let started =
+            self.send(stream, step, masks.len(), &mut transfer.outgoing).and_then(|place| {
+                weights.fetch(&self.gpu, kernels)?;
+                // SAFETY: the caller's promise, and the step's upload is ahead in the stream.
+                unsafe { self.launch(stream, &plan, weights, caches) }?;
+                let result_bytes = self.result_bytes(step);
+                if masks.is_empty() {
+                    return receive(&self.pipeline, stream, result_bytes, &mut transfer);
+                }
+                self.held_head = Some(HeldHead { plan, masks, place, result_bytes });
+                Ok(())
+            });
         if let Err(error) = started {
             // A copy may still be reading its buffers.
             let settled = stream.synchronise();
@@ -113,7 +137,10 @@ impl Queue {
         Ok(())
     }
 
-    pub fn wait(&mut self) -> Result<Vec<Outcome>> {
+    pub fn wait(&mut self, stream: &Stream) -> Result<Vec<Outcome>> {
+        if self.in_flight.len() == 1 {
+            self.release_head(stream)?;
+        }
         let (transfer, expected) =
             self.in_flight.pop_front().ok_or_else(|| Error::invalid("no step is in flight"))?;
         let outcomes =
@@ -122,20 +149,42 @@ impl Queue {
         outcomes
     }
 
+    fn release_head(&mut self, stream: &Stream) -> Result<()> {
+        let (Some(held), Some(head), Some((transfer, _))) =
+            (self.held_head.take(), &self.pipeline.head, self.in_flight.back_mut())
+        else {
+            return Ok(());
+        };
+        let (start, staged) = (self.uploaded.address(), transfer.outgoing.bytes_mut());
+        let (masks, staged) = (start + held.place.start as u64, &mut staged[held.place]);
+        head.write_masks(&held.masks, staged);
+        // SAFETY: `send` left room in both buffers, `outgoing` rests until the step ends, and no
+        // other step has been sent since.
+        let launched = unsafe {
+            stream
+                .upload(masks, staged)
+                .and_then(|()| self.pipeline.launch_head(stream, (start, &held.plan), masks))
+        };
+        // A step that is half done cannot be taken back, whatever it lacked.
+        launched
+            .and_then(|()| receive(&self.pipeline, stream, held.result_bytes, transfer))
+            .map_err(|error| Error::device(error.to_string()))
+    }
+
     /// # Safety
     /// As for [`Pipeline::launch`].
     unsafe fn launch(
         &mut self,
         stream: &Stream,
-        plan: Plan,
+        plan: &Plan,
         weights: &mut Weights,
         caches: &mut [Cache],
     ) -> Result<()> {
-        if let Some(graph) = self.graphs.get(&plan) {
+        if let Some(graph) = self.graphs.get(plan) {
             // SAFETY: a graph replays only the launches of an equal plan, at the same addresses.
             return unsafe { stream.replay(graph) };
         }
-        let described = (self.uploaded.address(), &plan);
+        let described = (self.uploaded.address(), plan);
         // SAFETY: the caller's promise.
         let mut launch = || unsafe { self.pipeline.launch(stream, described, weights, caches) };
         // Running it first lets cuBLASLt plan and load, leaves no weights to wait for, and hides
@@ -144,7 +193,7 @@ impl Queue {
         if plan.recurs {
             // The step is on its way, and only later ones would be slower without the graph.
             let graph = stream.capture(launch).inspect_err(|error| tracing::warn!("{error}"));
-            self.graphs.extend(graph.ok().map(|graph| (plan, graph)));
+            self.graphs.extend(graph.ok().map(|graph| (plan.clone(), graph)));
         }
         Ok(())
     }
@@ -157,39 +206,39 @@ impl Queue {
         }
     }
 
-    /// Starts to copy the step's results.
-    fn receive(&self, stream: &Stream, step: &Step, transfer: &mut Transfer) -> Result<()> {
-        let pipeline = &self.pipeline;
+    fn result_bytes(&self, step: &Step) -> usize {
         let picks: usize = step.entries.iter().map(|entry| entry.picks().len()).sum();
         let rows: usize = step.entries.iter().map(|entry| self.returned_rows(entry)).sum();
-        let bytes = picks * size_of::<PickedRecord>() + rows * 4 * self.hidden_size;
-        let from = match (&pipeline.head, &pipeline.pool) {
-            (Some(head), _) => head.results.address(),
-            (_, Some(pool)) => pool.vectors.address(),
-            _ => pipeline.buffers.of(Buffer::Hidden),
-        };
-        // SAFETY: both buffers hold a whole step, and `incoming` is read only after `done`.
-        unsafe { stream.download(from, &mut transfer.incoming.bytes_mut()[..bytes]) }?;
-        stream.record(&transfer.done)
+        picks * size_of::<PickedRecord>() + rows * 4 * self.hidden_size
     }
 
-    /// Starts to copy the upload, and any hidden states that the step brings.
-    fn send(&mut self, stream: &Stream, step: &Step, outgoing: &mut PinnedBuffer) -> Result<()> {
+    /// Starts to copy the upload, and any hidden states that the step brings. Returns the room
+    /// that it leaves for so many masks.
+    fn send(
+        &mut self,
+        stream: &Stream,
+        step: &Step,
+        masks: usize,
+        outgoing: &mut PinnedBuffer,
+    ) -> Result<Range<usize>> {
         let hidden = step.entries.iter().flat_map(|entry| match &entry.input {
             Input::Hidden(rows) => &rows[..],
             _ => &[],
         });
         let (bytes, row_bytes) = (self.upload.bytes(), 4 * self.hidden_size);
-        let total = bytes + hidden.clone().count() * row_bytes;
+        let mask_bytes = self.pipeline.head.as_ref().map_or(0, Head::mask_bytes);
+        let room = bytes..bytes + masks * mask_bytes;
+        let total = room.end + hidden.clone().count() * row_bytes;
         if outgoing.bytes().len() < total {
             *outgoing = PinnedBuffer::new(&self.gpu, 2 * total)?;
         }
-        if self.uploaded.bytes() < bytes {
+        if self.uploaded.bytes() < room.end {
             stream.synchronise()?;
             self.graphs.clear();
-            self.uploaded = DeviceBuffer::new(&self.gpu, 2 * bytes)?;
+            self.uploaded = DeviceBuffer::new(&self.gpu, 2 * room.end)?;
         }
-        let (description, states) = outgoing.bytes_mut()[..total].split_at_mut(bytes);
+        let (description, states) = outgoing.bytes_mut()[..total].split_at_mut(room.end);
+        let description = &mut description[..bytes];
         self.upload.write(description);
         for (to, row) in states.chunks_exact_mut(row_bytes).zip(hidden) {
             to.copy_from_slice(bytemuck::cast_slice(row));
@@ -201,7 +250,7 @@ impl Queue {
                 stream.upload(self.pipeline.buffers.of(Buffer::Hidden), states)?;
             }
         }
-        Ok(())
+        Ok(room)
     }
 
     fn read(&self, incoming: &[u8], expected: &[Expected]) -> Vec<Outcome> {
@@ -226,4 +275,21 @@ impl Queue {
         };
         expected.iter().map(outcome).collect()
     }
+}
+
+/// Starts to copy a step's results.
+fn receive(
+    pipeline: &Pipeline,
+    stream: &Stream,
+    bytes: usize,
+    transfer: &mut Transfer,
+) -> Result<()> {
+    let from = match (&pipeline.head, &pipeline.pool) {
+        (Some(head), _) => head.results.address(),
+        (_, Some(pool)) => pool.vectors.address(),
+        _ => pipeline.buffers.of(Buffer::Hidden),
+    };
+    // SAFETY: both buffers hold a whole step, and `incoming` is read only after `done`.
+    unsafe { stream.download(from, &mut transfer.incoming.bytes_mut()[..bytes]) }?;
+    stream.record(&transfer.done)
 }

@@ -16,6 +16,7 @@ struct Pick {
   int entry;        // whose last pick this is, or -1
   int sampled_row;  // the row whose token counts as generated once more, or -1
   int adjustments, adjustment_count;
+  int mask;  // its place among the masks, or -1
   u32 top_k;
   float temperature, top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
 };
@@ -30,6 +31,7 @@ struct Picked {
 struct Arguments {
   const Pick* picks;
   const u32* lists;
+  const u32* masks;  // a bit for each token, in whole words
   const u32* tokens;
   float* logits;
   float* changed;  // a row for each pick, as long as one of logits
@@ -157,17 +159,22 @@ DEVICE float adjusted(float logit, const Pick& pick, Adjustment by) {
 DEVICE u32 draw(const Arguments& a, const Pick& pick, const float* logits, u64 best) {
   u32* undecided = a.undecided + u64(blockIdx.x) * a.stride;
   const int length = a.vocabulary;
-  if (pick.adjustment_count > 0 || pick.sampled_row >= 0) {
+  if (pick.adjustment_count > 0 || pick.sampled_row >= 0 || pick.mask >= 0) {
+    const u32* mask = a.masks + max(pick.mask, 0) * ((length + 31) / 32);
+    auto masked = [&](u32 token, float logit) {
+      return pick.mask < 0 || mask[token / 32] >> token % 32 & 1 ? logit : -INFINITY;
+    };
     float* changed = a.changed + u64(blockIdx.x) * a.stride;
     u32 sampled = pick.sampled_row >= 0 ? a.tokens[pick.sampled_row] : ~0u;
     for_own(logits, own_count(length), [&](int token, float logit) {
-      changed[token] = token == sampled ? adjusted(logit, pick, {sampled, 0, 1, 1}) : logit;
+      if (token == sampled) logit = adjusted(logit, pick, {sampled, 0, 1, 1});
+      changed[token] = masked(token, logit);
     });
     __syncthreads();
     for (int i = threadIdx.x; i < pick.adjustment_count; i += THREADS) {
       Adjustment by = ((const Adjustment*)(a.lists + pick.adjustments))[i];
       by.generated += by.token == sampled;
-      changed[by.token] = adjusted(logits[by.token], pick, by);
+      changed[by.token] = masked(by.token, adjusted(logits[by.token], pick, by));
     }
     __syncthreads();
     logits = changed;

@@ -254,7 +254,7 @@ impl Stage for CudaStage {
 
     fn wait(&mut self) -> Result<Vec<Outcome>> {
         let _entered = self.gpu.enter()?;
-        let outcomes = self.queue.as_mut().ok_or_else(Error::asleep)?.wait()?;
+        let outcomes = self.queue.as_mut().ok_or_else(Error::asleep)?.wait(&self.stream)?;
         self.claimed.iter_mut().for_each(|(weights, _)| weights.settle());
         Ok(outcomes)
     }

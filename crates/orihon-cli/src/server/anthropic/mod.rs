@@ -1,0 +1,53 @@
+//! Anthropic's Messages API.
+
+mod error;
+mod reply;
+mod request;
+
+use std::num::NonZeroUsize;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use orihon::Request;
+use serde_json::{Value, json};
+
+use super::addressed::Addressed;
+use super::generation::Order;
+use super::openai::unsupported;
+use super::sampling::Sampling;
+use super::{Result, aside, streaming, tokens};
+pub use error::restate_failures;
+use reply::Reply;
+use request::Asked;
+
+pub async fn create(body: Addressed) -> Result<Response> {
+    let (generation, shows_thinking, streams) = aside(move || {
+        let mut fields = body.fields()?;
+        fields.refuse(unsupported::PLAIN_ANSWER)?;
+        let Asked { request, format, shows_thinking } = Asked::read(&mut fields)?;
+        let request = Sampling::read(&mut fields, format)?.apply(request);
+        let limit = fields.optional("max_tokens")?.map(NonZeroUsize::get);
+        let (request, streams) =
+            (limit.into_iter().fold(request, Request::max_tokens), fields.flag("stream")?);
+        fields.finish();
+        Ok((Order::single(&body.served, request, "messages").start()?, shows_thinking, streams))
+    })
+    .await?;
+    let mut reply = Reply::new(&generation, shows_thinking);
+    if streams {
+        return Ok(streaming::streamed(generation, reply));
+    }
+    streaming::whole(generation, &mut reply).await?;
+    Ok(Json(reply.message()).into_response())
+}
+
+pub async fn count_tokens(body: Addressed) -> Result<Json<Value>> {
+    aside(move || {
+        tokens::ensure_countable("messages", body.len())?;
+        let mut fields = body.fields()?;
+        let tokens = body.served.model.prompt_tokens(&Asked::read(&mut fields)?.request)?;
+        fields.finish();
+        Ok(Json(json!({"input_tokens": tokens.len()})))
+    })
+    .await
+}

@@ -1,0 +1,168 @@
+//! A message, block by block.
+
+use orihon::FinishReason;
+use serde_json::{Value, json};
+
+use super::error;
+use crate::server::generation::{Generation, Piece, Said, Usage};
+use crate::server::streaming::{Events, Narrator};
+use crate::server::{Result, fresh_id};
+
+pub struct Reply {
+    id: String,
+    model: String,
+    shows_thinking: bool,
+    /// Each with its text, or its input as JSON. The last is open until the end.
+    blocks: Vec<(Block, String)>,
+    finish: Option<FinishReason>,
+    usage: Usage,
+}
+
+#[derive(PartialEq)]
+enum Block {
+    Text,
+    Thinking,
+    ToolUse { id: String, name: String },
+}
+
+fn send(events: &mut Events, kind: &str, fields: impl FnOnce() -> Value) {
+    events.push(Some(kind), || {
+        let mut event = fields();
+        event["type"] = kind.into();
+        event
+    });
+}
+
+impl Block {
+    fn with(&self, text: &str) -> Value {
+        match self {
+            Self::Text => json!({"type": "text", "text": text}),
+            Self::Thinking => json!({"type": "thinking", "thinking": text, "signature": ""}),
+            Self::ToolUse { id, name } => {
+                // A call that was cut short has no object to give.
+                let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
+                json!({"type": "tool_use", "id": id, "name": name, "input": input})
+            }
+        }
+    }
+
+    fn delta(&self, text: &str) -> Value {
+        match self {
+            Self::Text => json!({"type": "text_delta", "text": text}),
+            Self::Thinking => json!({"type": "thinking_delta", "thinking": text}),
+            Self::ToolUse { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+        }
+    }
+}
+
+impl Reply {
+    pub fn new(generation: &Generation, shows_thinking: bool) -> Self {
+        let (model, usage) = (generation.served.name.clone(), generation.usage);
+        Self {
+            id: fresh_id("msg_"),
+            model,
+            shows_thinking,
+            blocks: Vec::new(),
+            finish: None,
+            usage,
+        }
+    }
+
+    pub fn message(&self) -> Value {
+        let (stop_reason, stop_sequence) = self.stop();
+        json!({
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": Value::from_iter(self.blocks.iter().map(|(block, text)| block.with(text))),
+            "stop_reason": stop_reason,
+            "stop_sequence": stop_sequence,
+            "usage": self.usage(),
+        })
+    }
+
+    fn stop(&self) -> (Option<&str>, Option<&str>) {
+        match &self.finish {
+            None => (None, None),
+            Some(FinishReason::Length) => (Some("max_tokens"), None),
+            Some(FinishReason::ToolCalls) => (Some("tool_use"), None),
+            Some(FinishReason::StopString(text)) => (Some("stop_sequence"), Some(text)),
+            Some(_) => (Some("end_turn"), None),
+        }
+    }
+
+    /// The counts of input do not overlap.
+    fn usage(&self) -> Value {
+        json!({
+            "input_tokens": self.usage.prompt_tokens - self.usage.cached_tokens,
+            "cache_read_input_tokens": self.usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.usage.generated_tokens,
+        })
+    }
+
+    fn close_block(&self, events: &mut Events) {
+        if let Some(index) = self.blocks.len().checked_sub(1) {
+            send(events, "content_block_stop", || json!({"index": index}));
+        }
+    }
+}
+
+impl Narrator for Reply {
+    fn begin(&mut self, events: &mut Events) {
+        send(events, "message_start", || json!({"message": self.message()}));
+    }
+
+    fn piece(&mut self, piece: Piece, events: &mut Events) {
+        self.finish = piece.finish;
+        for said in piece.said {
+            let (block, more) = match said {
+                Said::Text(text) => (Some(Block::Text), text),
+                Said::Reasoning(_) if !self.shows_thinking => continue,
+                Said::Reasoning(text) => (Some(Block::Thinking), text),
+                Said::Call(name) => {
+                    (Some(Block::ToolUse { id: fresh_id("toolu_"), name }), String::new())
+                }
+                Said::Arguments(json) => (None, json),
+            };
+            if let Some(block) =
+                block.filter(|block| self.blocks.last().is_none_or(|(open, _)| open != block))
+            {
+                self.close_block(events);
+                let index = self.blocks.len();
+                send(
+                    events,
+                    "content_block_start",
+                    || json!({"index": index, "content_block": block.with("")}),
+                );
+                self.blocks.push((block, String::new()));
+            }
+            let index = self.blocks.len().saturating_sub(1);
+            if let Some((block, text)) = self.blocks.last_mut().filter(|_| !more.is_empty()) {
+                *text += &more;
+                send(
+                    events,
+                    "content_block_delta",
+                    || json!({"index": index, "delta": block.delta(&more)}),
+                );
+            }
+        }
+    }
+
+    fn heartbeat(&mut self, events: &mut Events) {
+        send(events, "ping", || json!({}));
+    }
+
+    fn end(&mut self, outcome: Result<Usage>, events: &mut Events) {
+        match outcome {
+            Ok(usage) => self.usage = usage,
+            Err(failure) => return send(events, "error", || error::to_json(&failure)),
+        }
+        self.close_block(events);
+        let (stop_reason, stop_sequence) = self.stop();
+        let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
+        send(events, "message_delta", || json!({"delta": delta, "usage": self.usage()}));
+        send(events, "message_stop", || json!({}));
+    }
+}

@@ -1,0 +1,83 @@
+//! What the text of an answer has to be.
+
+use llguidance::api::GrammarWithLexer;
+use serde_json::Value;
+
+use super::{gbnf, lark};
+use crate::Result;
+use crate::error::require;
+use crate::text::{MAX_SCHEMA_BYTES, read_schema};
+
+/// The form of an answer. Only tokens that keep to it can be drawn, and the answer ends once it is
+/// complete. Reasoning may come before it.
+///
+/// Its text may have 1 MiB. [`Model::generate`](crate::Model::generate) checks it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Constraint(Form);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Form {
+    Schema(String),
+    Regex(String),
+    Choice(Vec<String>),
+    Grammar(String),
+}
+
+impl Constraint {
+    /// Any JSON object.
+    pub fn json_object() -> Self {
+        Self::json_schema(r#"{"type": "object"}"#)
+    }
+
+    /// JSON that fits this schema. A keyword that cannot be enforced is refused.
+    pub fn json_schema(schema: impl Into<String>) -> Self {
+        Self(Form::Schema(schema.into()))
+    }
+
+    /// Text that matches as a whole, in the syntax of the `regex` crate.
+    pub fn regex(pattern: impl Into<String>) -> Self {
+        Self(Form::Regex(pattern.into()))
+    }
+
+    /// One of these texts.
+    pub fn choice(texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self(Form::Choice(texts.into_iter().map(Into::into).collect()))
+    }
+
+    /// A Lark grammar with the rule `start`, or a GBNF one with the rule `root`.
+    pub fn grammar(grammar: impl Into<String>) -> Self {
+        Self(Form::Grammar(grammar.into()))
+    }
+
+    /// It stays a grammar of its own, so that its names and white space do not mix with ours.
+    pub(super) fn to_grammar(&self) -> Result<GrammarWithLexer> {
+        let bytes = match &self.0 {
+            Form::Schema(text) | Form::Regex(text) | Form::Grammar(text) => text.len(),
+            Form::Choice(texts) => texts.iter().map(|text| text.len() + 1).sum(),
+        };
+        require!(
+            bytes <= MAX_SCHEMA_BYTES,
+            "a schema or grammar may have at most {MAX_SCHEMA_BYTES} bytes"
+        );
+        Ok(match &self.0 {
+            Form::Schema(json) => lark::json_grammar(read_schema("the schema", json)?, true),
+            Form::Regex(pattern) => GrammarWithLexer::from_regex(unanchored(pattern)),
+            Form::Choice(texts) => {
+                require!(!texts.is_empty(), "a choice needs at least one text");
+                let texts =
+                    Vec::from_iter(texts.iter().map(|text| Value::from(&**text).to_string()));
+                GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", texts.join(" | ")))
+            }
+            Form::Grammar(text) if gbnf::is_gbnf(text) => {
+                GrammarWithLexer::from_lark(gbnf::to_lark(text)?)
+            }
+            Form::Grammar(text) => GrammarWithLexer::from_lark(text.clone()),
+        })
+    }
+}
+
+fn unanchored(pattern: &str) -> &str {
+    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+    let is_escaped = |body: &&str| (body.len() - body.trim_end_matches('\\').len()) % 2 == 1;
+    pattern.strip_suffix('$').filter(|body| !is_escaped(body)).unwrap_or(pattern)
+}

@@ -1,0 +1,206 @@
+//! Turns a call's arguments into JSON as they come, and back. If the answer is cut short in a
+//! value, so is the JSON.
+
+use serde_json::Value;
+
+use super::Arguments;
+use super::tape::{Part, Space, Tape};
+use crate::text::Signature;
+
+const END_OF_TAG: [&str; 2] = ["\n</parameter>", "</parameter>"];
+/// How far `$ref` and `anyOf` are followed to learn a type.
+const MAX_HOPS: usize = 4;
+
+pub async fn read(tape: &Tape, style: Arguments, tool: Option<&Signature>) {
+    tape.skip_space().await;
+    match style {
+        Arguments::Tags => tags(tape, tool).await,
+        _ if tape.peek().await != Some('{') => tell(tape, "{}"),
+        Arguments::Json => _ = json_value(tape, true).await,
+        Arguments::Marked(quote) => marked(tape, quote).await,
+    }
+}
+
+fn tell(tape: &Tape, json: impl Into<String>) {
+    tape.tell(Part::Arguments(json.into()));
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+fn escaped(text: &str) -> String {
+    let json = quoted(text);
+    json[1..json.len() - 1].into()
+}
+
+/// One value, which is also told as arguments if it `streams`. It ends early at what can only be
+/// the next mark.
+pub async fn json_value(tape: &Tape, streams: bool) -> String {
+    let (mut json, mut depth, mut in_string, mut is_escaped) = (String::new(), 0, false, false);
+    tape.skip_space().await;
+    loop {
+        let belongs = |c| in_string || !("<`".contains(c) || (depth == 0 && ",:}]".contains(c)));
+        let Some(next) = tape.next_if(belongs).await else { return json };
+        let told = json.len();
+        match next {
+            // Models write line breaks as they are, which JSON forbids.
+            ..' ' if in_string && !is_escaped => json += &escaped(&next.to_string()),
+            _ => json.push(next),
+        }
+        if streams {
+            tell(tape, &json[told..]);
+        }
+        match next {
+            _ if is_escaped => is_escaped = false,
+            '\\' if in_string => is_escaped = true,
+            '"' => in_string = !in_string,
+            '{' | '[' if !in_string => depth += 1,
+            '}' | ']' if !in_string => depth -= 1,
+            _ => {}
+        }
+        if depth == 0 && !in_string && "\"}]".contains(next) {
+            return json;
+        }
+    }
+}
+
+/// Whether it ended before the answer did.
+async fn bare_string(tape: &Tape, ends: &[&str]) -> bool {
+    tell(tape, "\"");
+    let end =
+        tape.pass_until(ends, Space::Passed, |text| Some(Part::Arguments(escaped(text)))).await;
+    if let Some(end) = end {
+        tape.eat(end).await;
+        tell(tape, "\"");
+    }
+    end.is_some()
+}
+
+/// Whether a value of this schema is written without quotes, and so can only be a string.
+pub fn is_bare_string(schema: &Value) -> bool {
+    schema["type"] == "string"
+}
+
+async fn tags(tape: &Tape, tool: Option<&Signature>) {
+    tell(tape, "{");
+    let mut separator = "";
+    while tape.eat_loosely("<parameter=").await {
+        let (key, _) = tape.take_until(&[">"]).await;
+        tape.eat("\n").await;
+        tell(tape, format!("{separator}{}: ", quoted(&key)));
+        separator = ", ";
+        let schema = tool.map(|tool| (tool, &tool.parameters["properties"][&key]));
+        if schema.is_some_and(|(_, schema)| is_bare_string(schema)) {
+            if !bare_string(tape, &END_OF_TAG).await {
+                return;
+            }
+            continue;
+        }
+        let (text, true) = tape.take_until(&END_OF_TAG).await else { return };
+        let fits =
+            |value: &Value| schema.is_none_or(|(tool, part)| admits(tool, part, value, MAX_HOPS));
+        tell(tape, literal(&text).filter(fits).unwrap_or_else(|| text.into()).to_string());
+    }
+    tell(tape, "}");
+}
+
+/// JSON, or one of Python's three words.
+fn literal(text: &str) -> Option<Value> {
+    match text.trim() {
+        "True" => Some(true.into()),
+        "False" => Some(false.into()),
+        "None" => Some(Value::Null),
+        json => serde_json::from_str(json).ok(),
+    }
+}
+
+/// By its type alone.
+fn admits(tool: &Signature, schema: &Value, value: &Value, hops: usize) -> bool {
+    let within = |part| hops == 0 || admits(tool, part, value, hops - 1);
+    let is_type = |name: &Value| match value {
+        Value::Null => name == "null",
+        Value::Bool(_) => name == "boolean",
+        Value::Number(_) => name == "number" || name == "integer",
+        Value::String(_) => name == "string",
+        Value::Array(_) => name == "array",
+        Value::Object(_) => name == "object",
+    };
+    let options = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
+    match (tool.referent(schema), options, &schema["type"]) {
+        (Some(part), ..) => within(part),
+        (_, Some(options), _) => options.iter().any(within),
+        (.., Value::Array(names)) => names.iter().any(is_type),
+        (.., Value::Null) => schema["enum"].as_array().is_none_or(|values| values.contains(value)),
+        (.., name) => is_type(name),
+    }
+}
+
+async fn marked(tape: &Tape, quote: &str) {
+    let (mut brackets, mut last) = (Vec::new(), ' ');
+    loop {
+        tape.skip_space().await;
+        if let Some(sign) = tape.next_if(|c| "{[]},:".contains(c)).await {
+            tell(tape, sign);
+            last = sign;
+            match sign {
+                '{' | '[' => brackets.push(sign),
+                '}' | ']' => _ = brackets.pop(),
+                _ => {}
+            }
+            if brackets.is_empty() {
+                return;
+            }
+        } else if tape.eat(quote).await {
+            bare_string(tape, &[quote]).await;
+        } else if tape.peek().await == Some('"') {
+            json_value(tape, true).await;
+        } else {
+            let is_key = brackets.last() == Some(&'{') && last != ':';
+            let word =
+                tape.take_while(|c| !(if is_key { ":}<" } else { ",]}<" }).contains(c)).await;
+            if word.is_empty() {
+                return;
+            }
+            let value = literal(&word).filter(|_| !is_key);
+            tell(tape, value.unwrap_or_else(|| word.trim().into()).to_string());
+        }
+    }
+}
+
+/// JSON on one line, with the spaces that models are used to.
+pub fn spaced(value: &Value) -> String {
+    let list = |items: Vec<String>| items.join(", ");
+    match value {
+        Value::Array(items) => format!("[{}]", list(items.iter().map(spaced).collect())),
+        Value::Object(fields) => {
+            let field = |(key, value): (&String, _)| format!("{}: {}", quoted(key), spaced(value));
+            format!("{{{}}}", list(fields.iter().map(field).collect()))
+        }
+        _ => value.to_string(),
+    }
+}
+
+impl Arguments {
+    pub fn write(self, value: &Value) -> String {
+        match (self, value) {
+            (Self::Tags, Value::Object(fields)) => {
+                let tag = |(key, value): (_, &Value)| {
+                    let text = value.as_str().map_or_else(|| spaced(value), String::from);
+                    format!("<parameter={key}>\n{text}\n</parameter>\n")
+                };
+                fields.iter().map(tag).collect()
+            }
+            (Self::Marked(quote), Value::String(text)) => [quote, text, quote].concat(),
+            (Self::Marked(_), Value::Array(items)) => {
+                format!("[{}]", Vec::from_iter(items.iter().map(|item| self.write(item))).join(","))
+            }
+            (Self::Marked(_), Value::Object(fields)) => {
+                let fields =
+                    fields.iter().map(|(key, value)| format!("{key}:{}", self.write(value)));
+                format!("{{{}}}", Vec::from_iter(fields).join(","))
+            }
+            _ => spaced(value),
+        }
+    }
+}
