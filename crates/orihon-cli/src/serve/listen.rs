@@ -12,18 +12,23 @@ use tokio::time::sleep;
 
 use crate::server::{self, Access, Catalog};
 
-/// How long running requests may go on after a signal.
-const GRACE: Duration = Duration::from_secs(30);
-/// How long the server goes on after a fault, so that errors and `/health` reach their readers.
+/// How long the server goes on after a fault or a cut, so that errors and `/health` reach their readers.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 const FAULT_POLL: Duration = Duration::from_millis(250);
 
-pub async fn listen(listener: TcpListener, catalog: Catalog, access: Access) -> Result<()> {
+/// Running requests may go on for `grace` after a signal.
+pub async fn listen(
+    listener: TcpListener,
+    catalog: Catalog,
+    access: Access,
+    grace: Duration,
+) -> Result<()> {
     let mut signalled = stop_signals().context("cannot catch signals")?;
     let address = listener.local_addr()?;
     if !address.ip().is_loopback() && !access.has_key() {
         tracing::warn!("whoever can reach {address} can use this server: set --api-key");
     }
+    let cut_off = catalog.cut_off.clone();
     let (engine, routes) = (catalog.engine.clone(), server::routes(catalog, access));
     tracing::info!("listening on http://{address}");
 
@@ -33,13 +38,21 @@ pub async fn listen(listener: TcpListener, catalog: Catalog, access: Access) -> 
     let serving = axum::serve(listener, routes).with_graceful_shutdown(async { _ = closed.await });
     let out_of_patience = async {
         signalled().await;
-        tracing::info!("stopping: running requests get {GRACE:?}, or until a second signal");
+        tracing::info!("stopping: running requests get {grace:?}, or until a second signal");
         _ = close.send(());
-        _ = tokio::time::timeout(GRACE, signalled()).await;
+        _ = tokio::time::timeout(grace, signalled()).await;
+        tracing::warn!("the requests that are still running are cut off");
+        let tell = async {
+            loop {
+                cut_off.notify_waiters();
+                sleep(FAULT_POLL).await;
+            }
+        };
+        _ = tokio::time::timeout(LAST_WORDS, tell).await;
     };
     tokio::select! {
         served = serving => served?,
-        () = out_of_patience => tracing::warn!("the requests that are still running are cut off"),
+        () = out_of_patience => {}
         () = outlive_fault(&engine) => {}
     }
     engine.fault().map_or(Ok(()), |fault| Err(anyhow!("the device has failed: {fault}")))
@@ -98,15 +111,16 @@ mod tests {
             allow_load: false,
             offline: true,
             max_queue: 128,
-            heartbeat: GRACE,
+            heartbeat: LAST_WORDS,
         };
         let offers = vec![Offer::new("random:tiny".into(), Default::default())];
         let catalog = Catalog::new(engine.clone(), rules, offers).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
-        let server =
-            thread::spawn(move || runtime.block_on(listen(listener, catalog, Access::default())));
+        let server = thread::spawn(move || {
+            runtime.block_on(listen(listener, catalog, Access::default(), LAST_WORDS))
+        });
 
         let body = r#"{"prompt": [9], "n": 128, "max_tokens": 400, "ignore_eos": true,
             "stream": true}"#;

@@ -45,6 +45,9 @@ pub struct Serve {
     /// How long a stream may be silent before it sends an empty event
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = parse_heartbeat)]
     heartbeat: Duration,
+    /// How long running requests may go on after SIGTERM or SIGINT
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
+    grace: Duration,
     /// How models write tool calls: hermes, qwen-xml, llama3, mistral, mistral-json, gemma,
     /// function-gemma, deepseek, deepseek-v3 or harmony [default: as the chat template shows]
     #[arg(long, value_name = "FORMAT")]
@@ -114,7 +117,12 @@ impl Serve {
         if !self.offers_the_disk() {
             catalog.fill()?;
         }
-        runtime.block_on(listen::listen(listener, catalog, self.access.known_as(self.host)))
+        runtime.block_on(listen::listen(
+            listener,
+            catalog,
+            self.access.known_as(self.host),
+            self.grace,
+        ))
     }
 
     fn offers_the_disk(&self) -> bool {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::http::StatusCode;
 use orihon::Engine;
+use tokio::sync::Notify;
 
 use super::offer::{Offer, Served};
 use super::{Failure, Result, apart};
@@ -15,6 +16,8 @@ use crate::settings::ModelSettings;
 pub struct Catalog {
     pub engine: Engine,
     pub rules: Rules,
+    /// Fails the running requests, when the server can wait for them no longer.
+    pub cut_off: Arc<Notify>,
     /// What the server started with. An unloaded model can come back from here.
     configured: Vec<Offer>,
     /// Never locked while anything slow is done.
@@ -40,7 +43,14 @@ impl Catalog {
         ensure_distinct_names(&offers)?;
         let configured =
             offers.iter().map(|o| Offer::new(o.name.clone(), o.settings.clone())).collect();
-        Ok(Self { engine, rules, configured, offers: offers.into(), leaving: Mutex::default() })
+        Ok(Self {
+            engine,
+            rules,
+            cut_off: Arc::default(),
+            configured,
+            offers: offers.into(),
+            leaving: Mutex::default(),
+        })
     }
 
     /// Checks every model, and then loads as many as fit. Pinned ones take their room first.

@@ -41,6 +41,9 @@ pub fn format(field: &Field) -> Result<Option<Constraint>> {
         "json_object" => {
             fields.take("schema").map_or(Ok(Some(Constraint::json_object())), |s| schema(&s))?
         }
+        "json_schema" if fields.optional("strict")? == Some(false) => {
+            Some(Constraint::lenient_json_schema(schema_text(&fields.require("schema")?)?))
+        }
         "json_schema" => schema(&fields.require("schema")?)?,
         _ => return Err(kind.unknown("text, json_object or json_schema")),
     };
@@ -74,8 +77,11 @@ fn structured_outputs(field: &Field) -> Result<Option<Constraint>> {
 }
 
 fn schema(field: &Field) -> Result<Option<Constraint>> {
-    let json = if field.is_string() { field.parse()? } else { field.json().get().to_owned() };
-    Ok(Some(Constraint::json_schema(json)))
+    schema_text(field).map(|json| Some(Constraint::json_schema(json)))
+}
+
+fn schema_text(field: &Field) -> Result<String> {
+    if field.is_string() { field.parse() } else { Ok(field.json().get().into()) }
 }
 
 fn any_object(field: &Field) -> Result<Option<Constraint>> {

@@ -35,6 +35,7 @@ impl Transcript {
         let instructs =
             |message: &Message| matches!(message.role(), Role::System | Role::Developer);
         if message.content().starts_with(BILLING_HEADER)
+            && self.messages.len() < 2
             && self.messages.iter().chain([&message]).all(instructs)
         {
             let rest =

@@ -4,6 +4,7 @@ use std::iter;
 use std::sync::Arc;
 use std::time::Instant;
 
+use axum::http::StatusCode;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream, SelectAll};
 use orihon::{Answer, Event, FinishReason, Request, Summary, Token};
@@ -137,7 +138,14 @@ impl Generation {
     pub async fn next(&mut self) -> Result<Option<Piece>> {
         // A backlog of ready events must not keep the other connections waiting.
         tokio::task::consume_budget().await;
-        let Some((choice, event)) = self.events.next().await else { return Ok(None) };
+        let next = tokio::select! {
+            biased;
+            next = self.events.next() => next,
+            () = self.served.cut_off.notified() => {
+                return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
+            }
+        };
+        let Some((choice, event)) = next else { return Ok(None) };
         let event = event.inspect_err(|error| {
             self.has_failed = true;
             // The words of any other may quote a schema or an answer.

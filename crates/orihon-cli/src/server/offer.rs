@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::http::StatusCode;
 use orihon::Model;
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::metrics::Meters;
 use super::{Catalog, Failure, Result, Rules};
@@ -30,6 +30,7 @@ pub struct Served {
     /// The setting, which replaces the default of an API.
     pub max_tokens: Option<usize>,
     pub heartbeat: Duration,
+    pub cut_off: Arc<Notify>,
     pub meters: Meters,
     max_queue: u32,
     queue: Arc<Semaphore>,
@@ -63,6 +64,7 @@ impl Offer {
             model: catalog.engine.open(builder)?,
             max_tokens: self.settings.max_tokens.map(NonZeroUsize::get),
             heartbeat,
+            cut_off: catalog.cut_off.clone(),
             meters: Meters::default(),
             max_queue,
             queue: Arc::new(Semaphore::new(max_queue as usize)),

@@ -23,6 +23,7 @@ fn a_reply_has_the_librarys_text_and_its_counts() {
         "completion_tokens": 8,
         "total_tokens": 11,
         "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0},
     });
     assert_eq!(reply["usage"], usage);
     assert_ne!(reply["id"], server.complete(json!({})).json()["id"]);

@@ -84,12 +84,12 @@ mod signals {
     #[test]
     fn a_second_signal_cuts_them_off() {
         let mut server = Server::llama();
-        let _client = server.open(COMPLETIONS, &flood(true));
+        let client = server.open(COMPLETIONS, &flood(false));
         server.log_until("started");
         signal(&server, "INT");
         server.log_until("stopping");
         signal(&server, "INT");
-        server.log_until("cut off");
+        assert!(read_to_string(client).unwrap().contains("the server is stopping"));
         assert!(server.process.wait().unwrap().success());
     }
 }

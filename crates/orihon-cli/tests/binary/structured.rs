@@ -32,7 +32,7 @@ fn both_ways(server: &Server, changes: Value) -> Value {
 
 #[test]
 fn a_constraint_holds_for_each_choice_and_with_guesses() {
-    let changes = json!({"guided_regex": "(ab|c){20}!", "n": 4, "seed": 1, "temperature": 1, "max_tokens": 99});
+    let changes = json!({"guided_regex": "(ab|c){20}!", "n": 4, "seed": 1, "temperature": 50, "max_tokens": 99});
     let [plain, guessing] = [&[][..], &["--speculate", "ngram"]].map(|options| {
         let server = Server::start(&[&[&*format!("m={LLAMA}")], options].concat());
         [4, 1].map(|n| {

@@ -34,7 +34,7 @@ impl Model {
         };
         match &request.prompt {
             Prompt::Chat(messages) => {
-                let (text, expected) = self.render(messages, &request.chat)?;
+                let (text, expected) = self.render(messages, request)?;
                 admit(&Tokenizer::unmarked(&text))?;
                 Ok((tokenizer.encode_prompt(&text)?, Some(expected)))
             }
@@ -45,7 +45,7 @@ impl Model {
         }
     }
 
-    fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<(String, Expected)> {
+    fn render(&self, messages: &[Message], request: &Request) -> Result<(String, Expected)> {
         self.require_task(Task::Generate)?;
         let template = self.loaded().template.as_ref().ok_or_else(|| {
             Error::invalid("this model has no chat template, so it can only continue a raw prompt")
@@ -53,13 +53,19 @@ impl Model {
         require!(!messages.is_empty(), "messages is empty: a chat needs at least one");
         let system = self.loaded().defaults.system.as_ref().filter(|_| !messages[0].instructs());
         let messages = system.map(Message::system).into_iter().chain(messages.iter().cloned());
-        let mut chat = options.chat(messages.collect())?;
+        let mut chat = request.chat.chat(messages.collect())?;
         let tools = chat.tools[..].into();
         chat.edit_texts(&|text| self.tokenizer().defuse(text));
         let (text, start) = template.render(chat)?;
         Ok((
             text,
-            Expected { markup: template.markup, start, tools, one_call: options.wants_one_call() },
+            Expected {
+                markup: template.markup,
+                start,
+                tools,
+                one_call: request.chat.wants_one_call(),
+                is_constrained: request.constraint.is_some(),
+            },
         ))
     }
 }

@@ -3,7 +3,7 @@
 use llguidance::api::GrammarWithLexer;
 use serde_json::Value;
 
-use super::{gbnf, lark};
+use super::{gbnf, schema};
 use crate::Result;
 use crate::error::require;
 use crate::text::{MAX_SCHEMA_BYTES, read_schema};
@@ -17,7 +17,7 @@ pub struct Constraint(Form);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Form {
-    Schema(String),
+    Schema { json: String, strict: bool },
     Regex(String),
     Choice(Vec<String>),
     Grammar(String),
@@ -31,7 +31,12 @@ impl Constraint {
 
     /// JSON that fits this schema. A keyword that cannot be enforced is refused.
     pub fn json_schema(schema: impl Into<String>) -> Self {
-        Self(Form::Schema(schema.into()))
+        Self(Form::Schema { json: schema.into(), strict: true })
+    }
+
+    /// The same, but such a keyword is passed over.
+    pub fn lenient_json_schema(schema: impl Into<String>) -> Self {
+        Self(Form::Schema { json: schema.into(), strict: false })
     }
 
     /// Text that matches as a whole, in the syntax of the `regex` crate.
@@ -52,7 +57,7 @@ impl Constraint {
     /// It stays a grammar of its own, so that its names and white space do not mix with ours.
     pub(super) fn to_grammar(&self) -> Result<GrammarWithLexer> {
         let bytes = match &self.0 {
-            Form::Schema(text) | Form::Regex(text) | Form::Grammar(text) => text.len(),
+            Form::Schema { json: text, .. } | Form::Regex(text) | Form::Grammar(text) => text.len(),
             Form::Choice(texts) => texts.iter().map(|text| text.len() + 1).sum(),
         };
         require!(
@@ -60,8 +65,10 @@ impl Constraint {
             "a schema or grammar may have at most {MAX_SCHEMA_BYTES} bytes"
         );
         Ok(match &self.0 {
-            Form::Schema(json) => lark::json_grammar(read_schema("the schema", json)?, true),
-            Form::Regex(pattern) => GrammarWithLexer::from_regex(unanchored(pattern)),
+            Form::Schema { json, strict } => {
+                schema::to_grammar(read_schema("the schema", json)?, *strict)
+            }
+            Form::Regex(pattern) => GrammarWithLexer::from_regex(schema::unanchored(pattern).0),
             Form::Choice(texts) => {
                 require!(!texts.is_empty(), "a choice needs at least one text");
                 let texts =
@@ -74,10 +81,4 @@ impl Constraint {
             Form::Grammar(text) => GrammarWithLexer::from_lark(text.clone()),
         })
     }
-}
-
-fn unanchored(pattern: &str) -> &str {
-    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
-    let is_escaped = |body: &&str| (body.len() - body.trim_end_matches('\\').len()) % 2 == 1;
-    pattern.strip_suffix('$').filter(|body| !is_escaped(body)).unwrap_or(pattern)
 }

@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use llguidance::Matcher;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
@@ -12,6 +13,11 @@ use super::lark::gist;
 use crate::lock::lock;
 use crate::ops::{Allowed, Ending, Mask};
 use crate::schedule::Guide;
+
+/// A step waits for all its masks, so a request's may take only this long on average.
+const TIME_EACH: Duration = Duration::from_millis(20);
+/// What quick masks can save up for slow ones.
+const TIME_SAVED: Duration = Duration::from_secs(2);
 
 /// Without it, whoever needs a mask works it out.
 static THREADS: LazyLock<Option<ThreadPool>> =
@@ -24,6 +30,9 @@ pub struct Place {
     budget: Option<Budget>,
     stop_tokens: Arc<[u32]>,
     allowed: Option<Arc<Allowed>>,
+    /// Shared by all choices. `None` once it is overdrawn.
+    time_left: Arc<Mutex<Option<Duration>>>,
+    time_owed: Duration,
 }
 
 struct Follower {
@@ -38,7 +47,14 @@ impl Place {
         budget: Option<Budget>,
         stop_tokens: Arc<[u32]>,
     ) -> Self {
-        Self { matcher, budget, stop_tokens, allowed: None }
+        Self {
+            matcher,
+            budget,
+            stop_tokens,
+            allowed: None,
+            time_left: Arc::new(Some(TIME_SAVED).into()),
+            time_owed: Duration::ZERO,
+        }
     }
 
     /// For one answer that goes on from here.
@@ -50,13 +66,23 @@ impl Place {
         self.allowed = None;
         self.budget = self.budget.take().and_then(|budget| budget.after(token));
         // The matcher keeps a failure, and `allowed` reports it.
+        let began = Instant::now();
         _ = self.matcher.as_mut().map(|matcher| matcher.consume_token(token));
+        self.time_owed += began.elapsed();
     }
 
     pub(super) fn allowed(&mut self) -> Arc<Allowed> {
-        let Self { matcher, budget, stop_tokens, allowed } = self;
+        let Self { matcher, budget, stop_tokens, allowed, time_left, time_owed } = self;
         let allowed = allowed.get_or_insert_with(|| {
+            if lock(time_left).is_none() {
+                let cause =
+                    format!("its masks take over {TIME_EACH:?} each, which slows all others");
+                return Allowed { bits: Vec::new(), ending: Some(Ending::Stuck(cause)) }.into();
+            }
+            let began = Instant::now();
             let allowed = matcher.as_mut().map(|m| by_grammar(m, stop_tokens)).unwrap_or_default();
+            let (spent, mut left) = (std::mem::take(time_owed) + began.elapsed(), lock(time_left));
+            *left = left.and_then(|left| (left + TIME_EACH).min(TIME_SAVED).checked_sub(spent));
             match budget.as_ref().and_then(Budget::forced).filter(|&token| allowed.has(token)) {
                 Some(token) => Allowed { bits: only(&[token]), ..allowed }.into(),
                 None => allowed.into(),

@@ -1,7 +1,7 @@
 //! Writes the grammar of a whole answer: reasoning, and then text or calls.
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Demands;
 use crate::Result;
@@ -10,33 +10,13 @@ use crate::text::markup::{Expected, Start};
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 
-/// Whose schemas are enforced. The others get any object as their arguments.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rigour {
-    AllTools,
-    StrictTools,
-}
-
 /// Each method returns an expression, and adds the rules that this needs.
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
-    pub rigour: Rigour,
     rules: Vec<String>,
     nested: Vec<GrammarWithLexer>,
-}
-
-/// On one line, so that a model cannot lose itself in white space.
-pub fn json_grammar(mut schema: Value, strict: bool) -> GrammarWithLexer {
-    if schema.is_object() {
-        schema["x-guidance"] = json!({
-            "whitespace_flexible": false,
-            "item_separator": ", ?",
-            "key_separator": ": ?",
-            "coerce_one_of": !strict,
-            "lenient": !strict,
-        });
-    }
-    GrammarWithLexer::from_json_schema(schema)
+    /// Of the schemas that were copied for arguments.
+    pub copied_bytes: usize,
 }
 
 /// llguidance's message, without its listing of the grammar and its state.
@@ -51,15 +31,15 @@ pub fn gist(message: &str) -> String {
 }
 
 impl<'a> Lark<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, rigour: Rigour) -> Self {
-        Self { tokenizer, rigour, rules: Vec::new(), nested: Vec::new() }
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, rules: Vec::new(), nested: Vec::new(), copied_bytes: 0 }
     }
 
     pub fn answer(mut self, demands: &Demands) -> Result<TopLevelGrammar> {
         let text = demands.constraint.map(|constraint| constraint.to_grammar()).transpose()?;
         let text = text.map(|grammar| self.nest(grammar));
         let start = match demands.expected {
-            Some(expected) => self.chat(expected, demands, text),
+            Some(expected) => self.chat(expected, demands, text)?,
             None => text.unwrap_or_default(),
         };
         let mut grammar =
@@ -68,12 +48,19 @@ impl<'a> Lark<'a> {
         Ok(grammar)
     }
 
-    fn chat(&mut self, expected: &Expected, demands: &Demands, text: Option<String>) -> String {
+    fn chat(
+        &mut self,
+        expected: &Expected,
+        demands: &Demands,
+        text: Option<String>,
+    ) -> Result<String> {
         let syntax = expected.markup.calls;
         let before_text =
             self.literal(if expected.start == Start::InAnswer { "" } else { syntax.before_text });
         let open = self.literal(syntax.open);
-        let calls = (!expected.tools.is_empty()).then(|| self.calls(expected, demands.tool_choice));
+        let calls = (!expected.tools.is_empty())
+            .then(|| self.calls(expected, demands.tool_choice))
+            .transpose()?;
         let body = match (text, calls) {
             (_, Some(calls)) if demands.need_call() => format!("{open} {calls}"),
             (Some(text), Some(calls)) => format!("{before_text} {text} | {open} {calls}"),
@@ -89,14 +76,14 @@ impl<'a> Lark<'a> {
         };
         let body = self.rule(&body);
         let Some(marks) = expected.markup.thought.filter(|_| expected.may_reason()) else {
-            return body;
+            return Ok(body);
         };
         let (rest, after) = (self.through(ANY_TEXT, marks.close), self.literal(marks.after));
         let gap = if after.is_empty() { r"/\n{1,2}/?" } else { &after };
-        match expected.start {
+        Ok(match expected.start {
             Start::InThought => format!("{rest} {gap} {body}"),
             _ => format!("({} {rest} {gap})? {body}", self.literal(marks.open)),
-        }
+        })
     }
 
     pub fn rule(&mut self, body: &str) -> String {

@@ -2,6 +2,7 @@
 //!
 //! All that an answer may be becomes one Lark grammar, which llguidance turns into masks.
 
+mod arguments;
 mod budget;
 mod calls;
 mod constraint;
@@ -9,6 +10,7 @@ mod follower;
 mod gbnf;
 mod lark;
 mod lexicon;
+mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -19,12 +21,12 @@ use llguidance::{Matcher, ParserFactory};
 
 use crate::ops::Ending;
 use crate::text::markup::{Expected, Start};
-use crate::text::{Tokenizer, ToolChoice};
+use crate::text::{Signature, Tokenizer, ToolChoice};
 use crate::{Error, Result};
 use budget::Budget;
 pub use constraint::Constraint;
 pub use follower::Place;
-use lark::{Lark, Rigour};
+use lark::Lark;
 
 /// The compiler recurses along `$ref`s and rules, as deep as a schema's size allows. Only the pages
 /// that it touches cost anything.
@@ -93,17 +95,22 @@ impl Grammars {
         let factory =
             self.factory.get_or_init(|| lexicon::factory(&self.tokenizer, self.vocabulary));
         let factory = factory.as_ref().map_err(Error::clone)?;
-        let compile = |rigour| {
-            let grammar = Lark::new(&self.tokenizer, rigour).answer(demands)?;
+        let compile = |demands: &Demands| {
+            let grammar = Lark::new(&self.tokenizer).answer(demands)?;
             let parser =
                 factory.create_parser(grammar).map_err(|error| refusal(&error.to_string()))?;
             Ok(Matcher::new(Ok(parser)))
         };
-        let mut tools = demands.expected.iter().flat_map(|expected| &*expected.tools);
-        let has_lax_tools = tools.any(|tool| !tool.strict);
-        let attempts = || match compile(Rigour::AllTools) {
-            Err(_) if has_lax_tools => compile(Rigour::StrictTools),
-            outcome => outcome,
+        let attempts = || match (compile(demands), demands.expected) {
+            (Err(_), Some(expected)) if expected.tools.iter().any(|tool| !tool.strict) => {
+                let expected = relaxed(expected, |alone| {
+                    let (expected, tool_choice) = (Some(alone), &ToolChoice::Required);
+                    compile(&Demands { constraint: None, expected, tool_choice, ..*demands })
+                        .is_ok()
+                });
+                compile(&Demands { expected: Some(&expected), ..*demands })
+            }
+            (outcome, _) => outcome,
         };
         thread::scope(|scope| {
             let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
@@ -113,6 +120,21 @@ impl Grammars {
             compiler.join().unwrap_or_else(|_| Err(refusal("the compiler gave up")))
         })
     }
+}
+
+/// Lets a tool that is not strict take any object, unless it `compiles` by itself.
+fn relaxed(expected: &Expected, compiles: impl Fn(&Expected) -> bool) -> Expected {
+    let relax = |tool: &Signature| {
+        if tool.strict || compiles(&Expected { tools: [tool.clone()].into(), ..expected.clone() }) {
+            return tool.clone();
+        }
+        tracing::warn!(
+            "the schema of the tool {:?} cannot be enforced; `strict` says why",
+            tool.name
+        );
+        Signature { parameters: serde_json::json!({}), ..tool.clone() }
+    };
+    Expected { tools: expected.tools.iter().map(relax).collect(), ..expected.clone() }
 }
 
 fn refusal(cause: &str) -> Error {

@@ -52,7 +52,13 @@ impl Rig {
         let tools = Signature::offered(tools, &ToolChoice::Auto).unwrap().into();
         Self::new(
             tokenizer.into(),
-            Some(Expected { markup, start: Start::BeforeThought, tools, one_call: false }),
+            Some(Expected {
+                markup,
+                start: Start::BeforeThought,
+                tools,
+                one_call: false,
+                is_constrained: true,
+            }),
         )
     }
 
@@ -305,9 +311,89 @@ fn reasoning_is_closed_when_its_budget_is_spent_and_the_constraint_then_holds() 
         };
         rig.expected.as_mut().unwrap().start = Start::InThought;
         for seed in 0..8 {
-            let parts = rig.wander(rig.start(Some(&Constraint::choice(["yes"]))).unwrap(), seed);
-            assert_eq!(parts.last(), Some(&Part::Text("yes".into())));
+            let parts = rig.wander(rig.start(Some(&Constraint::choice([" yes"]))).unwrap(), seed);
+            assert_eq!(parts.last(), Some(&Part::Text(" yes".into())));
             assert_eq!(parts.len(), 1 + usize::from(budget > 0), "{parts:?}");
         }
+    }
+}
+
+#[test]
+fn both_the_answer_and_a_call_can_follow_a_schema_in_every_syntax() {
+    let schema =
+        json!({"properties": {"name": {"type": "string"}, "a": {"const": 3}}, "required": ["a"]});
+    let constraint = Constraint::json_schema(schema.to_string());
+    for (syntax, as_tokens) in Syntax::all().flat_map(|syntax| [(syntax, false), (syntax, true)]) {
+        let rig = Rig::chat(syntax, as_tokens, &tools());
+        let answers = [r#"{"a": 3}"#, r#"{"name": "gone", "a": 3}"#]
+            .map(|json| [syntax.before_text, json].concat());
+        for text in answers.into_iter().chain([syntax.write(&[("go_home", json!({}))])]) {
+            assert!(rig.takes(rig.start(Some(&constraint)).unwrap(), &text), "{text}");
+        }
+    }
+}
+
+#[test]
+fn what_zod_and_pydantic_write_is_taken() {
+    let guarded = r"^(?!\.)[a-z@.]+$";
+    let properties = json!({
+        "format": {"type": "string", "format": "path"},
+        "mail": {"type": "string", "format": "email", "pattern": guarded},
+        "record": {"type": "object", "propertyNames": {"type": "string"}},
+    });
+    let (rig, schema) = (Rig::plain(), json!({"properties": properties}).to_string());
+    let start = rig.start(Some(&Constraint::json_schema(schema))).unwrap();
+    let texts = [
+        r#"{"format": "/", "mail": "a@b.cd", "record": {"a": 1}}"#,
+        r#"{"format": 1}"#,
+        r#"{"mail": "a"}"#,
+    ];
+    assert_eq!(texts.map(|text| rig.takes(start.clone(), text)), [true, false, false]);
+    let schema = json!({"type": "string", "pattern": guarded}).to_string();
+    assert!(rig.start(Some(&Constraint::json_schema(&schema))).is_err());
+    assert!(
+        rig.takes(rig.start(Some(&Constraint::lenient_json_schema(schema))).unwrap(), r#""a""#)
+    );
+}
+
+fn strict_call(format: &str, schema: &Value, arguments: Value) -> Result<bool> {
+    let syntax = format.parse::<crate::ToolFormat>().unwrap().0;
+    let tools = [
+        Tool::new("f").parameters(schema.to_string()).strict(true),
+        Tool::new("g").parameters(r#"{"type": 1}"#),
+    ];
+    let rig = Rig { choice: ToolChoice::Required, ..Rig::chat(syntax, true, &tools) };
+    Ok(rig.takes(rig.start(None)?, &syntax.write(&[("f", arguments)])))
+}
+
+#[test]
+fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
+    let properties = json!({
+        "a": {"type": ["string", "null"], "pattern": r"^[0-9]\$"},
+        "b": {"$ref": "#/$defs/all/properties/a"},
+        "c": {"type": "array", "maxItems": 0},
+    });
+    let schema = json!({"$ref": "#/$defs/all", "$defs": {"all": {"type": "object", "properties": properties}}});
+    for format in ["qwen-xml", "gemma"] {
+        assert_eq!(
+            strict_call(format, &schema, json!({"a": "1$ x", "b": null, "c": []})),
+            Ok(true)
+        );
+        for wrong in [json!({"a": "1"}), json!({"b": 1}), json!({"c": [1]}), json!({"d": 1})] {
+            assert_eq!(strict_call(format, &schema, wrong.clone()), Ok(false), "{format}: {wrong}");
+        }
+        let unique = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+        assert!(
+            strict_call(format, &unique, json!({}))
+                .unwrap_err()
+                .to_string()
+                .contains("uniqueItems")
+        );
+        let doubling =
+            (0..60).fold(json!({}), |items, _| json!({"type": ["array", "array"], "items": items}));
+        let doubling = json!({"properties": {"a": doubling}});
+        assert!(
+            format != "gemma" || strict_call(format, &doubling, json!({"a": [[]]})) == Ok(true)
+        );
     }
 }

@@ -1,12 +1,14 @@
 //! Functions that a model may call.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde_json::{Value, json};
 
 use crate::error::require;
 use crate::{Error, Result};
 
+/// How many `$ref`s, `anyOf`s and lists of types are opened to learn what one value may be.
+const MAX_OPENED: usize = 16;
 const MAX_TOOLS: usize = 1024;
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
@@ -158,5 +160,46 @@ impl Signature {
     /// What a `$ref` points at, if `part` of the schema is one.
     pub fn referent(&self, part: &Value) -> Option<&Value> {
         self.parameters.pointer(part["$ref"].as_str()?.strip_prefix('#')?)
+    }
+
+    /// The schema of its arguments, which may be behind a `$ref`.
+    pub fn object(&self) -> &Value {
+        self.referent(&self.parameters).unwrap_or(&self.parameters)
+    }
+
+    /// The types that a schema names, each once.
+    pub fn kinds(schema: &Value) -> BTreeSet<&str> {
+        let listed = schema["type"].as_array().into_iter().flatten();
+        listed.chain([&schema["type"]]).filter_map(Value::as_str).collect()
+    }
+
+    /// Schemas of one type at most, of which a value that fits `part` fits one.
+    pub fn options(&self, part: &Value) -> Vec<Value> {
+        let (mut closed, mut options, mut opened) = (vec![part.clone()], Vec::new(), 0);
+        while let Some(part) = closed.pop() {
+            let listed = part["anyOf"]
+                .as_array()
+                .or(part["oneOf"].as_array())
+                .filter(|list| !list.is_empty());
+            let kinds = Self::kinds(&part);
+            match (self.referent(&part), listed) {
+                _ if opened == MAX_OPENED => options.push(part),
+                (Some(referent), _) => closed.push(referent.clone()),
+                (_, Some(listed)) => closed.extend(listed.iter().cloned()),
+                _ if part["type"].is_array() && (1..=MAX_OPENED).contains(&kinds.len()) => {
+                    closed.extend(kinds.into_iter().map(|kind| {
+                        let mut own = part.clone();
+                        own["type"] = kind.into();
+                        own
+                    }));
+                }
+                _ => {
+                    options.push(part);
+                    continue;
+                }
+            }
+            opened = MAX_OPENED.min(opened + 1);
+        }
+        options
     }
 }

@@ -100,6 +100,12 @@ fn blocks(content: &Field, role: Role, transcript: &mut Transcript) -> Result<()
                     verdict.to_owned() + &text,
                 ));
             }
+            (hosted, Role::Assistant)
+                if ["_tool_use", "_tool_result"].iter().any(|end| hosted.ends_with(end)) =>
+            {
+                conversation::skip_hosted_tool(hosted);
+                continue;
+            }
             (_, Role::Assistant) => return Err(kind.unknown("text, thinking or tool_use")),
             _ => return Err(kind.unknown("text or tool_result")),
         }

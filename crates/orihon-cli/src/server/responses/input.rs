@@ -102,7 +102,7 @@ fn add(field: &Field, transcript: &mut Transcript) -> Result<()> {
             let text = conversation::result_text(Some(fields.require("output")?))?;
             transcript.push(Message::tool_result(fields.text("call_id")?, text));
         }
-        hosted if hosted.ends_with("_call") => {
+        hosted if ["_call", "_output"].iter().any(|end| hosted.ends_with(end)) => {
             warn_once("this server runs no tools, so it skips the items of the type", hosted);
             return Ok(());
         }

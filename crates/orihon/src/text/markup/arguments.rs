@@ -8,8 +8,6 @@ use super::tape::{Part, Space, Tape};
 use crate::text::Signature;
 
 const END_OF_TAG: [&str; 2] = ["\n</parameter>", "</parameter>"];
-/// How far `$ref` and `anyOf` are followed to learn a type.
-const MAX_HOPS: usize = 4;
 
 pub async fn read(tape: &Tape, style: Arguments, tool: Option<&Signature>) {
     tape.skip_space().await;
@@ -80,6 +78,7 @@ async fn bare_string(tape: &Tape, ends: &[&str]) -> bool {
 /// Whether a value of this schema is written without quotes, and so can only be a string.
 pub fn is_bare_string(schema: &Value) -> bool {
     schema["type"] == "string"
+        || schema["enum"].as_array().is_some_and(|values| values.iter().all(Value::is_string))
 }
 
 async fn tags(tape: &Tape, tool: Option<&Signature>) {
@@ -90,8 +89,9 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
         tape.eat("\n").await;
         tell(tape, format!("{separator}{}: ", quoted(&key)));
         separator = ", ";
-        let schema = tool.map(|tool| (tool, &tool.parameters["properties"][&key]));
-        if schema.is_some_and(|(_, schema)| is_bare_string(schema)) {
+        let options = tool.map(|tool| tool.options(&tool.object()["properties"][&key]));
+        let options = options.unwrap_or_else(|| vec![Value::Null]);
+        if options.iter().all(is_bare_string) {
             if !bare_string(tape, &END_OF_TAG).await {
                 return;
             }
@@ -99,7 +99,7 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
         }
         let (text, true) = tape.take_until(&END_OF_TAG).await else { return };
         let fits =
-            |value: &Value| schema.is_none_or(|(tool, part)| admits(tool, part, value, MAX_HOPS));
+            |value: &Value| options.iter().any(|own| !is_bare_string(own) && admits(own, value));
         tell(tape, literal(&text).filter(fits).unwrap_or_else(|| text.into()).to_string());
     }
     tell(tape, "}");
@@ -115,24 +115,19 @@ fn literal(text: &str) -> Option<Value> {
     }
 }
 
-/// By its type alone.
-fn admits(tool: &Signature, schema: &Value, value: &Value, hops: usize) -> bool {
-    let within = |part| hops == 0 || admits(tool, part, value, hops - 1);
-    let is_type = |name: &Value| match value {
-        Value::Null => name == "null",
-        Value::Bool(_) => name == "boolean",
-        Value::Number(_) => name == "number" || name == "integer",
-        Value::String(_) => name == "string",
-        Value::Array(_) => name == "array",
-        Value::Object(_) => name == "object",
-    };
-    let options = schema["anyOf"].as_array().or(schema["oneOf"].as_array());
-    match (tool.referent(schema), options, &schema["type"]) {
-        (Some(part), ..) => within(part),
-        (_, Some(options), _) => options.iter().any(within),
-        (.., Value::Array(names)) => names.iter().any(is_type),
-        (.., Value::Null) => schema["enum"].as_array().is_none_or(|values| values.contains(value)),
-        (.., name) => is_type(name),
+/// By its type or its list of values.
+fn admits(schema: &Value, value: &Value) -> bool {
+    let kind = &schema["type"];
+    match value {
+        _ if !kind.is_string() => {
+            schema["enum"].as_array().is_none_or(|values| values.contains(value))
+        }
+        Value::Null => kind == "null",
+        Value::Bool(_) => kind == "boolean",
+        Value::Number(_) => kind == "number" || kind == "integer",
+        Value::String(_) => kind == "string",
+        Value::Array(_) => kind == "array",
+        Value::Object(_) => kind == "object",
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Expected {
     pub start: Start,
     pub tools: Arc<[Signature]>,
     pub one_call: bool,
+    /// Its text then keeps the spaces that it begins with.
+    pub is_constrained: bool,
 }
 
 pub struct Reader {
@@ -68,7 +70,7 @@ async fn answer(tape: &Tape, expected: &Expected) {
         tape.pass_until(&[thought.close], Space::Left, |text| Some(Part::Reasoning(text.into())))
             .await;
         tape.eat_loosely(thought.close).await;
-        tape.skip_space().await;
+        tape.take_while(|c| c == '\n' || (c.is_whitespace() && !expected.is_constrained)).await;
     }
     let text = |text: &str| Some(Part::Text(text.into()));
     if expected.tools.is_empty() {

@@ -17,7 +17,13 @@ fn expected(format: &str) -> Expected {
     let tool =
         Signature { name: "read".into(), description: String::new(), parameters, strict: false };
     let markup = Markup::new(format.parse::<ToolFormat>().unwrap().0, "</think>");
-    Expected { markup, start: Start::BeforeThought, tools: [tool].into(), one_call: false }
+    Expected {
+        markup,
+        start: Start::BeforeThought,
+        tools: [tool].into(),
+        one_call: false,
+        is_constrained: false,
+    }
 }
 
 fn read_pieces<'a>(expected: &Expected, pieces: impl Iterator<Item = &'a [u8]>) -> Vec<Part> {
@@ -164,6 +170,7 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("path", "12", json!("12")),
         ("path", "\n  indented\n", json!("\n  indented\n")),
         ("note", "12", json!("12")),
+        ("note", "\"a\"", json!("\"a\"")),
         ("note", "None", json!(null)),
         ("lines", "many", json!("many")),
         ("other", "[True]", json!("[True]")),

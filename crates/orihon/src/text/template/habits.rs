@@ -29,6 +29,9 @@ pub struct CallHabits {
     pub takes_any_id: bool,
     pub takes_several: bool,
     pub takes_user_after_result: bool,
+    pub shows_system_at_result: bool,
+    pub shows_second_round: bool,
+    pub shows_without_tools: bool,
 }
 
 struct Probe<'a>(&'a Jinja);
@@ -96,6 +99,11 @@ impl Probe<'_> {
         let (user, [first, second]) = (turn("user", "a"), IDS.map(result));
         let prompt = self.prompt(&[&user, &calling(&IDS[..1]), &first], true)?;
         let shows = |messages: &[&Value], word| self.shows(messages, true, &[word]);
+        let rounds =
+            self.prompt(&[&user, &calling(&IDS[..1]), &first, &calling(&IDS[1..]), &second], true);
+        let later = rounds
+            .and_then(|text| Some(text.split_once("result_word")?.1.to_owned()))
+            .unwrap_or_default();
         (prompt.contains("value_of_probe0001") && prompt.contains("result_word")).then(|| {
             CallHabits {
                 syntax: Syntax::detect(&prompt, TOOL),
@@ -108,6 +116,16 @@ impl Probe<'_> {
                 takes_several: shows(
                     &[&user, &calling(&IDS), &first, &second],
                     "value_of_probe0002",
+                ),
+                shows_system_at_result: shows(
+                    &[&turn("system", "rule_word"), &user, &calling(&IDS[..1]), &first],
+                    "rule_word",
+                ),
+                shows_second_round: Syntax::detect(&later, TOOL) == Syntax::detect(&prompt, TOOL),
+                shows_without_tools: self.shows(
+                    &[&user, &calling(&IDS[..1]), &first],
+                    false,
+                    &["value_of_probe0001"],
                 ),
                 takes_user_after_result: shows(
                     &[&user, &calling(&IDS[..1]), &first, &user],

@@ -61,17 +61,32 @@ impl ChatTemplate {
             content
         });
         let mut variables = Variables::new();
-        variables.insert("messages".into(), self.habits.shape(messages, &tools, self.markup.calls));
         variables.insert("add_generation_prompt".into(), (last_turn == LastTurn::New).into());
-        if self.habits.lists_tools && !tools.is_empty() {
-            variables.insert("tools".into(), tools.iter().map(Signature::declaration).collect());
-        }
         for switch in ["enable_thinking", "thinking"] {
             variables.extend(effort.map(|effort| (switch.into(), (effort > Effort::None).into())));
         }
         let effort = effort.filter(|_| !given.contains_key("reasoning_effort"));
         variables.extend(given);
-        let mut prompt = self.run(variables, effort)?;
+        let attempt = |habits: Habits| {
+            let mut variables = variables.clone();
+            variables.insert(
+                "messages".into(),
+                habits.shape(messages.clone(), &tools, self.markup.calls),
+            );
+            if habits.lists_tools && !tools.is_empty() {
+                variables
+                    .insert("tools".into(), tools.iter().map(Signature::declaration).collect());
+            }
+            self.run(variables, effort)
+        };
+        let mut prompt = match attempt(self.habits.within(&messages, !tools.is_empty())) {
+            // Some templates take schemas apart, and fail on valid ones.
+            Err(error) if self.habits.lists_tools && !tools.is_empty() => {
+                attempt(Habits { lists_tools: false, ..self.habits.within(&messages, false) })
+                    .map_err(|_| error)?
+            }
+            outcome => outcome?,
+        };
         if continued.is_some() {
             let left_out =
                 || Error::invalid("the chat template leaves out the message to continue");

@@ -9,6 +9,22 @@ use crate::text::markup::{HARMONY, Syntax, spaced};
 use crate::text::{Message, Role, Signature};
 
 impl Habits {
+    /// Without what fails in this conversation, though it works in a shorter one.
+    pub fn within(mut self, messages: &[Message], has_tools: bool) -> Self {
+        let Some(calls) = self.calls else { return self };
+        let rounds = messages.iter().filter(|message| !message.calls.is_empty()).count();
+        if (rounds > 1 && !calls.shows_second_round)
+            || (rounds > 0 && !has_tools && !calls.shows_without_tools)
+        {
+            self.calls = None;
+        } else if !calls.shows_system_at_result
+            && messages.last().is_some_and(|last| last.role == Role::Tool)
+        {
+            self.shows_system = false;
+        }
+        self
+    }
+
     /// The template's `messages`.
     pub fn shape(&self, mut messages: Vec<Message>, tools: &[Signature], syntax: &Syntax) -> Value {
         if !self.lists_tools && !tools.is_empty() {

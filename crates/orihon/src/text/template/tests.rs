@@ -201,3 +201,33 @@ fn a_template_named_tool_use_serves_the_chats_with_tools() {
     assert_eq!(template.render(Chat::default()).unwrap().0, "\n plain ");
     assert!(template.render(tool_loop()).unwrap().0.starts_with("Sums;system():Rule."));
 }
+
+#[test]
+fn what_a_template_loses_only_in_some_conversations_is_kept() {
+    let mut two_rounds = tool_loop();
+    two_rounds.messages.truncate(6);
+    two_rounds.messages.extend([
+        Message::assistant("").with_call(ToolCall::new("c", "add", "")),
+        Message::tool_result("c", "Two."),
+    ]);
+    for (part, flawed, expected) in [
+        (
+            "{{ tool.function.description }}",
+            "{{ tool.function.parameters.required[0] }}{{ tool.function.description }}",
+            "You can call",
+        ),
+        (
+            "{{ m.content }}",
+            "{{ m.content if m.role != 'system' or messages[-1].role == 'user' }}",
+            "user():Rule.",
+        ),
+        (
+            "[TOOL_CALLS]",
+            "{{ '[TOOL_CALLS]' if before == 'user' }}",
+            "assistant():[TOOL_CALLS]add[ARGS]{}|user():<tool_response>\nTwo.",
+        ),
+    ] {
+        let prompt = render_chat(&FUSSY.replace(part, flawed), two_rounds.clone()).unwrap();
+        assert!(prompt.contains(expected), "{prompt}");
+    }
+}

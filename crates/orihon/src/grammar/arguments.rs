@@ -1,0 +1,262 @@
+//! The grammar of a call's arguments, in the model's own syntax.
+
+use std::collections::HashMap;
+
+use llguidance::regex_to_lark;
+use serde_json::{Value, json};
+
+use super::lark::Lark;
+use super::schema;
+use crate::error::require;
+use crate::text::Signature;
+use crate::text::markup::{Arguments, is_bare_string};
+use crate::{Error, Result};
+
+const END_OF_TAG: &str = "\n</parameter>\n";
+/// Each part of a schema that refers to another takes a copy of the whole.
+const MAX_COPIED_BYTES: usize = 16 << 20;
+/// Keywords that only JSON's own grammar enforces, on what is written here.
+const UNENFORCED: [&str; 12] = [
+    "allOf",
+    "contains",
+    "dependentRequired",
+    "format",
+    "if",
+    "maxProperties",
+    "minProperties",
+    "not",
+    "patternProperties",
+    "prefixItems",
+    "propertyNames",
+    "uniqueItems",
+];
+
+pub fn write(lark: &mut Lark, tool: &Signature, style: Arguments) -> Result<String> {
+    let mut tool = tool.clone();
+    schema::tidy(&mut tool.parameters, tool.strict);
+    let is_typed = ["type", "$ref", "anyOf", "oneOf", "allOf"]
+        .iter()
+        .any(|key| tool.parameters.get(key).is_some());
+    if !is_typed {
+        tool.parameters["type"] = "object".into();
+    }
+    // The default allows any others, which no tool wants.
+    if tool.parameters["properties"].is_object()
+        && tool.parameters.get("additionalProperties").is_none()
+    {
+        tool.parameters["additionalProperties"] = false.into();
+    }
+    let mut writer = Writer { lark, tool: &tool, references: HashMap::new(), anything: None };
+    match style {
+        Arguments::Json => {
+            Ok(writer.lark.nest(schema::to_grammar(tool.parameters.clone(), tool.strict)))
+        }
+        Arguments::Tags => writer.tags(),
+        Arguments::Marked(quote) => writer.marked(&tool.parameters, quote),
+    }
+}
+
+struct Writer<'a, 'b> {
+    lark: &'a mut Lark<'b>,
+    tool: &'a Signature,
+    /// The rule of each `$ref`.
+    references: HashMap<String, String>,
+    /// The rule of a marked value that has no schema.
+    anything: Option<String>,
+}
+
+/// Each with its schema, and whether it is required.
+fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
+    let is_required =
+        |key: &str| schema["required"].as_array().is_some_and(|keys| keys.iter().any(|k| k == key));
+    Some(
+        schema["properties"]
+            .as_object()?
+            .iter()
+            .map(|(key, own)| (key, own, is_required(key)))
+            .collect(),
+    )
+}
+
+fn constants(schema: &Value) -> Option<Vec<&Value>> {
+    let listed = schema["enum"].as_array().filter(|values| !values.is_empty());
+    schema.get("const").map(|only| vec![only]).or(listed.map(|values| values.iter().collect()))
+}
+
+impl Writer<'_, '_> {
+    fn unenforced(&self, what: &str) -> Result<()> {
+        let Signature { name, strict, .. } = self.tool;
+        require!(
+            !strict,
+            "the schema of the strict tool {name:?} has {what}, which this model's format of calls cannot enforce"
+        );
+        Ok(())
+    }
+
+    fn check(&self, schema: &Value) -> Result<()> {
+        UNENFORCED
+            .iter()
+            .filter(|key| schema.get(key).is_some())
+            .try_for_each(|key| self.unenforced(key))
+    }
+
+    fn json(&mut self, part: &Value) -> Result<String> {
+        const REFERENCE: &str = r##""$ref":"#"##;
+        let mut text = if part.is_object() { part.to_string() } else { "{}".into() };
+        if text.contains(REFERENCE) {
+            let whole = json!({"allOf": [part], "$defs": {"whole": self.tool.parameters}});
+            text = whole.to_string().replace(REFERENCE, &format!("{REFERENCE}/$defs/whole"));
+        }
+        self.lark.copied_bytes += text.len();
+        require!(
+            self.lark.copied_bytes <= MAX_COPIED_BYTES,
+            "the tools' schemas refer to themselves too often"
+        );
+        let schema = serde_json::from_str(&text)
+            .map_err(|error| Error::invalid(format!("a tool's schema: {error}")))?;
+        Ok(self.lark.nest(schema::to_grammar(schema, self.tool.strict)))
+    }
+
+    /// A string without quotes, and the `end` after it.
+    fn bare(&mut self, schema: &Value, end: &str) -> Result<String> {
+        if let Some(values) = constants(schema) {
+            let texts = values.iter().filter_map(|value| value.as_str());
+            let options = texts.map(|text| self.lark.literal(&[text, end].concat()));
+            return Ok(format!("({})", Vec::from_iter(options).join(" | ")));
+        }
+        self.check(schema)?;
+        let (least, most) =
+            (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+        let mut text = format!(
+            "/(?s:.{{{least},{}}})/",
+            most.map(|most| most.to_string()).unwrap_or_default()
+        );
+        if let Some((body, anchors)) = schema["pattern"].as_str().map(schema::unanchored) {
+            let [before, after] =
+                anchors.map(|is_anchored| if is_anchored { "" } else { "(?s:.*)" });
+            text += &format!(" & /{before}(?:{}){after}/", regex_to_lark(body, "dw"));
+        }
+        Ok(self.lark.through(&text, end))
+    }
+
+    fn tags(&mut self) -> Result<String> {
+        let object = self.tool.object();
+        self.check(object)?;
+        let Some(properties) = properties(object) else {
+            ["anyOf", "oneOf"]
+                .iter()
+                .filter(|key| object.get(key).is_some())
+                .try_for_each(|key| self.unenforced(key))?;
+            let value = self.bare(&Value::Null, END_OF_TAG)?;
+            return Ok(format!(r#"("<parameter=" /[^>\n]+>\n/ {value})*"#));
+        };
+        let mut tags = String::new();
+        for (key, schema, is_required) in properties {
+            let mut values = Vec::new();
+            for option in self.tool.options(schema) {
+                values.push(match is_bare_string(&option) {
+                    true => self.bare(&option, END_OF_TAG)?,
+                    false => format!("{} {}", self.json(&option)?, self.lark.literal(END_OF_TAG)),
+                });
+            }
+            let tag = self.lark.literal(&format!("<parameter={key}>\n"));
+            tags +=
+                &format!(" ({tag} ({})){}", values.join(" | "), if is_required { "" } else { "?" });
+        }
+        Ok(tags)
+    }
+
+    fn marked(&mut self, schema: &Value, quote: &'static str) -> Result<String> {
+        if let Some((name, referent)) = schema["$ref"].as_str().zip(self.tool.referent(schema)) {
+            if let Some(rule) = self.references.get(name) {
+                return Ok(rule.clone());
+            }
+            let rule = self.lark.reserve();
+            self.references.insert(name.into(), rule.clone());
+            let body = self.marked(referent, quote)?;
+            self.lark.define(&rule, &body);
+            return Ok(rule);
+        }
+        self.check(schema)?;
+        let listed = ["anyOf", "oneOf"].into_iter().find_map(|key| schema[key].as_array());
+        let options: Result<Vec<String>> = match (constants(schema), listed, &schema["type"]) {
+            (Some(values), ..) => Ok(values
+                .iter()
+                .map(|value| self.lark.literal(&Arguments::Marked(quote).write(value)))
+                .collect()),
+            (_, Some(options), _) => {
+                options.iter().map(|option| self.marked(option, quote)).collect()
+            }
+            (.., Value::Null) => return self.anything(quote),
+            _ => Signature::kinds(schema)
+                .into_iter()
+                .map(|kind| self.of_kind(schema, kind, quote))
+                .collect(),
+        };
+        Ok(self.lark.rule(&options?.join(" | ")))
+    }
+
+    fn of_kind(&mut self, schema: &Value, kind: &str, quote: &'static str) -> Result<String> {
+        Ok(match (kind, schema["maxItems"].as_u64()) {
+            ("string", _) => format!("{} {}", self.lark.literal(quote), self.bare(schema, quote)?),
+            ("array", Some(0)) => r#""[" "]""#.into(),
+            ("array", most) => {
+                let (item, least) = (
+                    self.marked(&schema["items"], quote)?,
+                    schema["minItems"].as_u64().unwrap_or(0),
+                );
+                let range = format!(
+                    "{{{},{}}}",
+                    least.saturating_sub(1),
+                    most.map(|n| (n - 1).to_string()).unwrap_or_default()
+                );
+                let more =
+                    if most == Some(1) { String::new() } else { format!(r#"("," {item}){range}"#) };
+                format!(r#""[" ({item} {more}){} "]""#, if least == 0 { "?" } else { "" })
+            }
+            ("object", _) => format!(r#""{{" {} "}}""#, self.fields(schema, quote)?),
+            _ => {
+                let keys =
+                    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
+                let bounds =
+                    keys.into_iter().filter_map(|key| Some((key, schema.get(key)?.clone())));
+                self.json(&Value::from_iter(bounds.chain([("type", kind.into())])))?
+            }
+        })
+    }
+
+    /// In the order of their keys, as Gemma's template has them.
+    fn fields(&mut self, schema: &Value, quote: &'static str) -> Result<String> {
+        let Some(mut properties) = properties(schema) else {
+            let field =
+                format!(r"/[\w.-]+:/ {}", self.marked(&schema["additionalProperties"], quote)?);
+            return Ok(format!(r#"({field} ("," {field})*)?"#));
+        };
+        properties.sort_by_key(|(key, ..)| key.to_lowercase());
+        // What may come at the start, and what after a field.
+        let (mut first, mut later) = (self.lark.rule(""), self.lark.rule(""));
+        for (key, own, is_required) in properties.into_iter().rev() {
+            if key.contains([':', '<', '}']) {
+                self.unenforced(&format!("the key {key:?}"))?;
+            }
+            let value = self.marked(own, quote)?;
+            let field = format!("{} {value} {later}", self.lark.literal(&format!("{key}:")));
+            let or =
+                |skipped: &str| if is_required { String::new() } else { format!(" | {skipped}") };
+            first = self.lark.rule(&format!("{field}{}", or(&first)));
+            later = self.lark.rule(&format!(r#""," {field}{}"#, or(&later)));
+        }
+        Ok(first)
+    }
+
+    fn anything(&mut self, quote: &'static str) -> Result<String> {
+        if let Some(rule) = &self.anything {
+            return Ok(rule.clone());
+        }
+        let rule = self.anything.insert(self.lark.reserve()).clone();
+        let kinds = json!({"type": ["string", "number", "boolean", "null", "array", "object"]});
+        let body = self.marked(&kinds, quote)?;
+        self.lark.define(&rule, &body);
+        Ok(rule)
+    }
+}
