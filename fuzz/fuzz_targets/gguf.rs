@@ -25,6 +25,14 @@ mod memory {
     pub use bytes::Bytes;
 }
 
+mod device {
+    pub mod host {
+        pub fn cache_folder() -> Option<std::path::PathBuf> {
+            None
+        }
+    }
+}
+
 use std::fs;
 use std::sync::LazyLock;
 

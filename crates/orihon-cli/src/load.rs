@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{ArgAction, Args};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use orihon::{Device, Download, Engine, EngineBuilder, KvType, Model, ModelBuilder, Quantization};
 
 use crate::settings::ModelSettings;
+use crate::swarm::SwarmOptions;
 use crate::terminal;
 
 pub const MODEL_HELP: &str = "A hub id ORG/REPO[@REVISION][:QUANT], a folder, a GGUF file, \
@@ -28,9 +29,14 @@ pub struct DeviceOptions {
 }
 
 #[derive(Args, Clone)]
+#[command(next_help_heading = "Device")]
 pub struct LoadOptions {
-    #[command(flatten)]
-    pub hardware: DeviceOptions,
+    /// Where to compute: auto, cpu, cuda or cuda:N. Several, with commas, split the layers
+    #[arg(long, default_value = "auto", value_delimiter = ',', action = ArgAction::Set)]
+    pub device: Vec<Device>,
+    /// CPU threads [default: one for each core that the process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
     /// Cut the context to this many tokens [default: the model's own]
     #[arg(long, value_name = "TOKENS")]
     max_context: Option<usize>,
@@ -45,6 +51,8 @@ pub struct LoadOptions {
     deterministic: bool,
     #[command(flatten)]
     checkpoint: CheckpointOptions,
+    #[command(flatten)]
+    pub swarm: SwarmOptions,
 }
 
 /// The options that do not depend on a device.
@@ -72,17 +80,31 @@ impl LoadOptions {
         ModelSettings { max_context, speculate, deterministic, ..self.checkpoint.settings() }
     }
 
+    /// A front computes nothing, so it opens no GPU.
+    fn devices(&self) -> Vec<Device> {
+        if !self.swarm.is_given() {
+            return self.device.clone();
+        }
+        if self.device != [Device::Auto] || self.threads.is_some() || self.memory_limit.is_some() {
+            tracing::warn!(
+                "--device, --threads and --memory-limit mean nothing to a front: give them to its workers"
+            );
+        }
+        vec![Device::Cpu]
+    }
+
     pub fn engine(&self) -> EngineBuilder {
-        let builder = Engine::builder().device(self.hardware.device);
-        let threads = self.hardware.threads.map(NonZeroUsize::get);
+        let builder = Engine::builder().devices(self.devices());
+        let threads = self.threads.map(NonZeroUsize::get);
         let builder = threads.into_iter().fold(builder, EngineBuilder::threads);
         self.memory_limit.into_iter().fold(builder, EngineBuilder::memory_limit)
     }
 
     /// A model with the device to itself.
     pub fn load(&self, source: &str) -> Result<Model> {
-        let builder = self.settings().apply(builder(source)).device(self.hardware.device);
-        let threads = self.hardware.threads.map(NonZeroUsize::get);
+        let builder = self.settings().apply(builder(source)).devices(self.devices());
+        let builder = self.swarm.swarm()?.into_iter().fold(builder, ModelBuilder::swarm);
+        let threads = self.threads.map(NonZeroUsize::get);
         let builder = threads.into_iter().fold(builder, ModelBuilder::threads);
         Ok(self.memory_limit.into_iter().fold(builder, ModelBuilder::memory_limit).load()?)
     }
@@ -107,7 +129,7 @@ pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     bytes.ok_or(EXPECTED_SIZE)
 }
 
-fn parse_limit(text: &str) -> Result<usize, &'static str> {
+pub fn parse_limit(text: &str) -> Result<usize, &'static str> {
     parse_size(text).ok().filter(|&bytes| bytes > 0).ok_or(EXPECTED_SIZE)
 }
 

@@ -9,6 +9,7 @@ mod run;
 mod serve;
 mod server;
 mod settings;
+mod swarm;
 mod terminal;
 
 use std::env;
@@ -27,8 +28,12 @@ use tracing_subscriber::prelude::*;
 enum Command {
     /// Stream one answer, or chat
     Run(run::Run),
-    /// Serve models over HTTP, with OpenAI's API
+    /// Serve models over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Serve),
+    /// Compute some layers of a model for other machines
+    Worker(swarm::Worker),
+    /// Write a new key for a swarm of workers
+    Keygen(swarm::Keygen),
     /// Print a JSON vector for each text
     Embed(embed::Embed),
     /// Measure speed
@@ -55,10 +60,12 @@ fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<()> {
-    start_logging(matches!(command, Command::Serve(_)))?;
+    start_logging(matches!(command, Command::Serve(_) | Command::Worker(_)))?;
     match command {
         Command::Run(run) => run.execute(),
         Command::Serve(serve) => serve.execute(),
+        Command::Worker(worker) => worker.execute(),
+        Command::Keygen(keygen) => keygen.execute(),
         Command::Embed(embed) => embed.execute(),
         Command::Bench(bench) => bench.execute(),
         Command::Info(info) => info.execute(),

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The device is absent, or it failed while computing.
     Device,
+    /// No chain of workers can compute the model now.
+    Unavailable,
 }
 
 impl Error {
@@ -53,6 +55,10 @@ impl Error {
 
     pub(crate) fn out_of_memory(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::OutOfMemory, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
     }
 
     pub(crate) fn asleep() -> Self {

@@ -1,5 +1,7 @@
 //! What only the `orihon` binary needs. It is outside the crate's promise of stability.
 
+#[cfg(feature = "swarm")]
+pub use crate::engine::fail_next_step;
 pub use crate::error::overflow;
 pub use crate::memory::bytes::Bytes;
 pub use crate::memory::timing::{median, time_pages};

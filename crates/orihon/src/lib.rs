@@ -9,7 +9,7 @@
     )
 )]
 // The layers below the engine have parts that only it uses. The default build finds dead code.
-#![cfg_attr(not(all(feature = "engine", feature = "cuda")), allow(dead_code, unused_imports))]
+#![cfg_attr(not(all(feature = "swarm", feature = "cuda")), allow(dead_code, unused_imports))]
 
 pub mod attention;
 mod backend;
@@ -37,6 +37,9 @@ mod schedule;
 #[cfg(feature = "engine")]
 mod text;
 
+#[cfg(feature = "swarm")]
+mod swarm;
+
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "engine")]
@@ -49,4 +52,9 @@ pub use {
     },
     grammar::Constraint,
     text::{Effort, LastTurn, Message, Role, Tool, ToolCall, ToolChoice, ToolFormat},
+};
+#[cfg(feature = "swarm")]
+pub use {
+    engine::Worker,
+    swarm::{Swarm, SwarmKey},
 };

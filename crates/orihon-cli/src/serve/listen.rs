@@ -110,6 +110,7 @@ mod tests {
             defaults: Default::default(),
             allow_load: false,
             offline: true,
+            swarm: None,
             max_queue: 128,
             heartbeat: LAST_WORDS,
         };

@@ -113,7 +113,7 @@ impl Serve {
                 "--speculate and --quantize apply to every model; in --config, \"none\" spares one"
             );
         }
-        let catalog = Catalog::new(self.engine()?, self.rules(), offers)?;
+        let catalog = Catalog::new(self.engine()?, self.rules()?, offers)?;
         if !self.offers_the_disk() {
             catalog.fill()?;
         }
@@ -139,6 +139,10 @@ impl Serve {
             models.len() == 1 || defaults.replaced_file().is_none(),
             "--chat-template, --tokenizer and a draft model belong to one model, so they need a \
              single MODEL: --config sets them for each"
+        );
+        ensure!(
+            !(self.offers_the_disk() && self.options.swarm.is_given()),
+            "a front needs the MODEL that its workers have"
         );
         if self.offers_the_disk() {
             let found = internal::local_models()?;
@@ -168,16 +172,17 @@ impl Serve {
         Ok(host_memory.into_iter().fold(builder, EngineBuilder::host_memory).build()?)
     }
 
-    fn rules(&self) -> Rules {
+    fn rules(&self) -> Result<Rules> {
         let given = self.defaults();
         let speculate = given.speculate.clone().filter(|_| given.draft().is_none());
         let defaults = ModelSettings { chat_template: None, tokenizer: None, speculate, ..given };
-        Rules {
+        Ok(Rules {
+            swarm: self.options.swarm.swarm()?,
             defaults,
             allow_load: self.allow_load,
             offline: self.offers_the_disk(),
             max_queue: self.max_queue.get(),
             heartbeat: self.heartbeat,
-        }
+        })
     }
 }

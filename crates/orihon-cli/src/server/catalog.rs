@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use orihon::Engine;
+use orihon::{Engine, Swarm};
 use tokio::sync::Notify;
 
 use super::offer::{Offer, Served};
@@ -31,6 +31,8 @@ pub struct Rules {
     pub defaults: ModelSettings,
     pub allow_load: bool,
     pub offline: bool,
+    /// Where the layers are, if they are not here.
+    pub swarm: Option<Swarm>,
     /// The most sequences of one model that may be waiting, running or unread.
     pub max_queue: u32,
     pub heartbeat: Duration,
@@ -61,7 +63,10 @@ impl Catalog {
         let opened =
             offers.iter().map(|offer| offer.open(self).with_context(|| cannot_load(&offer.name)));
         for served in opened.collect::<anyhow::Result<Vec<_>>>()? {
-            if !served.model.wake_if_room().with_context(|| cannot_load(&served.name))? {
+            // Workers may come at any time.
+            if self.rules.swarm.is_none()
+                && !served.model.wake_if_room().with_context(|| cannot_load(&served.name))?
+            {
                 tracing::info!("{} does not fit yet, and sleeps until it is used", served.name);
             }
         }

@@ -68,7 +68,9 @@ impl From<orihon::Error> for Failure {
                     with_status(StatusCode::BAD_REQUEST).with_code("context_length_exceeded");
                 Self { overflow: internal::overflow(&error), ..failure }
             }
-            ErrorKind::OutOfMemory => with_status(StatusCode::SERVICE_UNAVAILABLE),
+            ErrorKind::OutOfMemory | ErrorKind::Unavailable => {
+                with_status(StatusCode::SERVICE_UNAVAILABLE)
+            }
             _ => with_status(StatusCode::INTERNAL_SERVER_ERROR),
         }
     }

@@ -80,6 +80,11 @@ async fn health(State(catalog): State<Arc<Catalog>>) -> Result<Json<Value>> {
         let message = format!("the device has failed: {fault}");
         return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message));
     }
+    catalog
+        .offers()
+        .iter()
+        .filter_map(|offer| offer.served())
+        .try_for_each(|served| served.ensure_healthy())?;
     Ok(Json(json!({"status": "ok"})))
 }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::http::StatusCode;
-use orihon::Model;
+use orihon::{Model, ModelBuilder};
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::metrics::Meters;
@@ -59,6 +59,7 @@ impl Offer {
         let Rules { offline, max_queue, heartbeat, .. } = catalog.rules;
         let source = self.settings.source.as_ref().unwrap_or(&self.name);
         let builder = self.settings.apply(builder(source)).name(&self.name).offline(offline);
+        let builder = catalog.rules.swarm.clone().into_iter().fold(builder, ModelBuilder::swarm);
         let served = Served {
             name: self.name.clone(),
             model: catalog.engine.open(builder)?,
@@ -74,11 +75,9 @@ impl Offer {
 }
 
 impl Served {
-    fn ensure_healthy(&self) -> Result<()> {
-        if self.model.is_healthy() {
-            return Ok(());
-        }
-        let message = format!("the model {:?} has stopped after a fault of its device", self.name);
+    pub fn ensure_healthy(&self) -> Result<()> {
+        let Some(fault) = self.model.fault() else { return Ok(()) };
+        let message = format!("the model {:?} cannot answer: {fault}", self.name);
         Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message))
     }
 

@@ -59,14 +59,8 @@ fn a_client_that_reads_nothing_stalls_nobody() {
 #[cfg(unix)]
 mod signals {
     use std::io::read_to_string;
-    use std::process::Command;
 
     use super::*;
-    use crate::support::succeeds;
-
-    fn signal(server: &Server, name: &str) {
-        succeeds(Command::new("sh").args(["-c", &format!("kill -{name} {}", server.process.id())]));
-    }
 
     #[test]
     fn a_signal_lets_running_requests_finish() {
@@ -75,7 +69,7 @@ mod signals {
             let body = json!({"prompt": [9], "n": 2, "max_tokens": 2000, "ignore_eos": true});
             let client = server.open(COMPLETIONS, &body);
             server.log_until("started");
-            signal(&server, name);
+            server.signal(name);
             assert!(read_to_string(client).unwrap().contains(r#""completion_tokens":4000"#));
             assert!(server.process.wait().unwrap().success());
         }
@@ -86,9 +80,9 @@ mod signals {
         let mut server = Server::llama();
         let client = server.open(COMPLETIONS, &flood(false));
         server.log_until("started");
-        signal(&server, "INT");
+        server.signal("INT");
         server.log_until("stopping");
-        signal(&server, "INT");
+        server.signal("INT");
         assert!(read_to_string(client).unwrap().contains("the server is stopping"));
         assert!(server.process.wait().unwrap().success());
     }

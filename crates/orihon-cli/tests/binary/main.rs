@@ -19,4 +19,6 @@ mod start_up;
 mod structured;
 mod support;
 #[cfg(unix)]
+mod swarm;
+#[cfg(unix)]
 mod terminal;

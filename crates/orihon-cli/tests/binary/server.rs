@@ -39,15 +39,20 @@ impl Server {
         Self::spawn(serve(args))
     }
 
-    pub fn spawn(mut command: Command) -> Self {
+    pub fn spawn(command: Command) -> Self {
+        Self::spawn_until(command, "listening on http://")
+    }
+
+    /// Waits for the line of the log that has `announcement`, and ends with the address.
+    pub fn spawn_until(mut command: Command, announcement: &str) -> Self {
         command.env("ORIHON_LOG", "orihon=debug").stderr(Stdio::piped());
         let mut process = command.spawn().unwrap();
         let lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
         let (sender, log) = mpsc::channel();
         thread::spawn(move || lines.for_each(|line| _ = sender.send(line)));
         let mut server = Self { process, address: String::new(), log: log.into() };
-        let log = server.log_until("listening on http://");
-        server.address = log.trim_end().rsplit_once("http://").unwrap().1.into();
+        let log = server.log_until(announcement);
+        server.address = log.trim_end().rsplit_once(['/', ' ']).unwrap().1.into();
         server
     }
 
@@ -84,6 +89,12 @@ impl Server {
         let (head, mut body) = agent.run(request.body(body).unwrap()).unwrap().into_parts();
         let text = body.read_to_string().unwrap();
         Reply { status: head.status.as_u16(), headers: head.headers, text }
+    }
+
+    #[cfg(unix)]
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id());
+        crate::support::succeeds(Command::new("sh").args(["-c", &kill]));
     }
 
     pub fn get(&self, path: &str) -> Reply {

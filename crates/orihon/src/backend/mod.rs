@@ -13,7 +13,11 @@ pub mod conformance;
 #[cfg(feature = "engine")]
 mod needs;
 #[cfg(feature = "engine")]
+mod part;
+#[cfg(feature = "engine")]
 mod shared;
+#[cfg(feature = "engine")]
+mod split;
 #[cfg(feature = "engine")]
 mod stage;
 #[cfg(feature = "engine")]
@@ -22,6 +26,8 @@ pub mod survey;
 #[cfg(feature = "engine")]
 pub use {
     needs::Needs,
+    part::Part,
+    split::Split,
     stage::{Backend, Footprint, Kept, Stage, StageOptions, open},
 };
 

@@ -102,6 +102,16 @@ pub trait Stage: Send {
         false
     }
 
+    /// Otherwise its cache is emptied before it sleeps.
+    fn sleeps_with_cache(&self) -> bool {
+        true
+    }
+
+    /// The most cache that other machines have room for.
+    fn distant_room(&self) -> usize {
+        usize::MAX
+    }
+
     /// Takes from the pool all that it needs to be awake with a cache of this many blocks, or
     /// nothing. It is quick.
     fn claim(&mut self, blocks: Counts) -> Result<()>;
@@ -127,7 +137,9 @@ pub trait Stage: Send {
     /// are read in the first call that follows the wait for the step before it.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
-    /// The outcomes of the oldest step in flight, one for each entry.
+    /// The outcomes of the oldest step in flight, one for each entry. After an error of the kind
+    /// `Unavailable` its cache and all its steps are gone, and it is to be given up and woken again.
+    /// The sizes of its steps may then be others.
     fn wait(&mut self) -> Result<Vec<Outcome>>;
 
     /// What its draft model, if it has one, expects to come next. It may guess fewer tokens.

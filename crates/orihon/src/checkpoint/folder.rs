@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use super::document::file_fault;
 use super::hub::{self, Remote};
+use super::weights_file::WeightsFile;
 use super::{
     CONFIG, Document, GENERATION_CONFIG, Json, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER,
     TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX, sentences,
@@ -107,6 +108,15 @@ impl<'a> Folder<'a> {
                 }
                 Err(_) => Ok(None),
             },
+        }
+    }
+
+    pub fn weights_file(&self, name: &str) -> Result<Option<WeightsFile>> {
+        let path = self.path.join(name);
+        let remote = self.remote.as_ref().filter(|_| !path.exists());
+        match remote.map(|remote| remote.pieces(name)).transpose()?.flatten() {
+            Some(pieces) => WeightsFile::in_pieces(path, pieces).map(Some),
+            None => self.find(name)?.map(|path| WeightsFile::open(&path)).transpose(),
         }
     }
 

@@ -71,6 +71,10 @@ impl Json {
         Ok(Self::new(document.origin.clone(), fields))
     }
 
+    pub(super) fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     /// The file and the field, for messages.
     pub fn place(&self, key: &str) -> String {
         format!("{}: {}", self.origin, self.spelling(key))

@@ -18,6 +18,7 @@ mod safetensors;
 mod sentences;
 mod text_files;
 mod weights;
+mod weights_file;
 
 #[cfg(test)]
 pub mod scratch;
@@ -29,6 +30,8 @@ use std::path::Path;
 pub use document::Document;
 pub use generation::GenerationDefaults;
 pub use gguf::{Method, TokenKind, TokenList};
+#[cfg(test)]
+pub use hub::mock::MockHub;
 pub use hub::{Download, Fetch};
 pub use inventory::{LocalModel, local_models};
 pub use json::Json;
@@ -188,6 +191,13 @@ impl<'a> Checkpoint<'a> {
             Origin::Gguf(file) => Ok(file.weights()),
             Origin::Random(model) => Ok(Weights::Random { seed: model.seed }),
         }
+    }
+
+    /// Of the config and the files of weights.
+    pub fn digest(&self) -> Result<[u8; 32]> {
+        let text =
+            serde_json::json!([self.config.fields(), self.weights()?.digests()?]).to_string();
+        Ok(blake3::hash(text.as_bytes()).into())
     }
 
     pub fn sentences(&self) -> Result<Sentences> {

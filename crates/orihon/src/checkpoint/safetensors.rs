@@ -1,9 +1,8 @@
 //! Reads the headers of safetensors files: one file, or the shards that an index names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, Read, Seek};
-use std::path::{Component, Path, PathBuf};
+use std::io::{self, Read};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use safetensors::Dtype;
@@ -11,6 +10,7 @@ use safetensors::tensor::Metadata;
 
 use super::document::{LFS_POINTER, LFS_REMEDY, file_fault};
 use super::weights::{Arrangement, Dialect, Stored};
+use super::weights_file::WeightsFile;
 use super::{CONFIG, Folder, Json, WEIGHTS, WEIGHTS_INDEX, Weights};
 use crate::Result;
 use crate::ops::Element;
@@ -23,26 +23,26 @@ const DIALECT: Dialect = Dialect { config: CONFIG, stored_name: |name| Some(name
 
 pub fn read(folder: &Folder) -> Result<Weights> {
     // The single file comes first, as in transformers: an index beside it is a leftover.
-    if let Some(listing) = folder.find(WEIGHTS)? {
-        return read_file(listing);
+    if let Some(file) = folder.weights_file(WEIGHTS)? {
+        return read_file(file);
     }
     let index = folder.json(WEIGHTS_INDEX)?.ok_or_else(|| folder.lacks(WEIGHTS))?;
     let shard_of = weight_map(&index)?;
     let mut tensors = BTreeMap::new();
     for shard in BTreeSet::from_iter(shard_of.values()) {
         let missing = || index.fault(WEIGHT_MAP, format!("names {shard}, which is missing"));
-        let mut found = read_header(&folder.find(shard)?.ok_or_else(missing)?)?;
+        let mut found = read_header(folder.weights_file(shard)?.ok_or_else(missing)?)?;
         found.retain(|name, _| shard_of.get(name).is_none_or(|listed| listed == shard));
         tensors.append(&mut found);
     }
     if let Some((name, shard)) = shard_of.iter().find(|(name, _)| !tensors.contains_key(*name)) {
         return Err(index.fault(WEIGHT_MAP, format!("puts {name} in {shard}, which lacks it")));
     }
-    Ok(Weights::Stored { listing: folder.path().join(WEIGHTS_INDEX), tensors, dialect: DIALECT })
+    Ok(Weights::stored(folder.path().join(WEIGHTS_INDEX), tensors, DIALECT))
 }
 
-pub fn read_file(listing: PathBuf) -> Result<Weights> {
-    Ok(Weights::Stored { tensors: read_header(&listing)?, listing, dialect: DIALECT })
+pub fn read_file(file: WeightsFile) -> Result<Weights> {
+    Ok(Weights::stored(file.path.clone(), read_header(file)?, DIALECT))
 }
 
 /// Whether a path that a checkpoint gives leads into its folder.
@@ -66,9 +66,9 @@ fn weight_map(index: &Json) -> Result<BTreeMap<String, String>> {
     Ok(map)
 }
 
-fn read_header(path: &Path) -> Result<BTreeMap<String, Stored>> {
-    let mut file = File::open(path).map_err(|error| file_fault(path, error))?;
-    let (data_start, header) = parse_header(&mut file).map_err(|error| file_fault(path, error))?;
+fn read_header(file: WeightsFile) -> Result<BTreeMap<String, Stored>> {
+    let (data_start, header) =
+        parse_header(&file).map_err(|error| file_fault(&file.path, error))?;
     let file = Arc::new(file);
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let element = match info.dtype {
@@ -78,25 +78,21 @@ fn read_header(path: &Path) -> Result<BTreeMap<String, Stored>> {
             other => Err(format!("{other}; here only F32, F16 and BF16 are supported")),
         };
         let (shape, offset) = (info.shape.clone(), data_start + info.data_offsets.0 as u64);
-        let (file, path) = (file.clone(), path.into());
-        let dtype = Some(info.dtype);
-        (
-            name,
-            Stored { element, dtype, shape, file, path, offset, arrangement: Arrangement::Plain },
-        )
+        let (file, dtype) = (file.clone(), Some(info.dtype));
+        (name, Stored { element, dtype, shape, file, offset, arrangement: Arrangement::Plain })
     });
     Ok(tensors.collect())
 }
 
 /// Where the data starts, and a header whose tensors fill the rest of the file exactly.
-fn parse_header(file: &mut File) -> io::Result<(u64, Metadata)> {
-    let size = file.metadata()?.len();
+fn parse_header(file: &WeightsFile) -> io::Result<(u64, Metadata)> {
+    let size = file.size;
     let wrong_size = |needed: u64| {
         let problem = if needed > size { "is cut short" } else { "is too long" };
         io::Error::other(format!("{problem}: it has {size} bytes, not {needed}; download it again"))
     };
     let mut start = Vec::new();
-    file.take(LFS_POINTER.len() as u64).read_to_end(&mut start)?;
+    file.reader().take(LFS_POINTER.len() as u64).read_to_end(&mut start)?;
     if start == LFS_POINTER {
         return Err(io::Error::other(LFS_REMEDY));
     }
@@ -108,11 +104,10 @@ fn parse_header(file: &mut File) -> io::Result<(u64, Metadata)> {
     if data_start > size {
         return Err(wrong_size(data_start));
     }
-    let mut bytes = vec![0; length as usize];
-    file.seek(io::SeekFrom::Start(LENGTH_BYTES))?;
-    file.read_exact(&mut bytes)?;
+    let mut bytes = vec![0; data_start as usize];
+    file.reader().read_exact(&mut bytes)?;
     // Parsing also checks each tensor's extent against its shape and its neighbours.
-    let header: Metadata = serde_json::from_slice(&bytes)
+    let header: Metadata = serde_json::from_slice(&bytes[LENGTH_BYTES as usize..])
         .map_err(|error| io::Error::other(format!("has an invalid header: {error}")))?;
     match data_start.saturating_add(header.data_len() as u64) {
         needed if needed == size => Ok((data_start, header)),

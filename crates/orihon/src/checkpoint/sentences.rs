@@ -142,7 +142,7 @@ impl Sentences {
             return Err(config.fault("in_features", "is not what the module before it gives"));
         }
         let mut weights =
-            safetensors::read_file(folder.find(file)?.ok_or_else(|| folder.lacks(file))?)?;
+            safetensors::read_file(folder.weights_file(file)?.ok_or_else(|| folder.lacks(file))?)?;
         let weight = weights.matrix("linear.weight", outputs, inputs)?.to_f32()?;
         let has_bias = config.get("bias")?.unwrap_or(true);
         let bias =

@@ -1,14 +1,14 @@
 //! A checkpoint's tensors, each handed out once and only in the shape that is expected of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
 use super::document::file_fault;
+use super::weights_file::WeightsFile;
 use crate::ops::{Element, Source, Tensor, paired_place, random};
 use crate::{Error, Result};
 
@@ -21,6 +21,8 @@ pub enum Weights {
         /// Those not taken yet, by their names in the files.
         tensors: BTreeMap<String, Stored>,
         dialect: Dialect,
+        /// See [`skim`](Weights::skim).
+        skims: bool,
     },
     /// Has whatever is asked for: random matrices, and vectors of ones.
     Random { seed: u64 },
@@ -42,8 +44,7 @@ pub struct Stored {
     /// Its type in a safetensors file.
     pub dtype: Option<Dtype>,
     pub shape: Vec<usize>,
-    pub file: Arc<File>,
-    pub path: PathBuf,
+    pub file: Arc<WeightsFile>,
     pub offset: u64,
     pub arrangement: Arrangement,
 }
@@ -76,6 +77,38 @@ impl Arrangement {
 }
 
 impl Weights {
+    pub(super) fn stored(
+        listing: PathBuf,
+        tensors: BTreeMap<String, Stored>,
+        dialect: Dialect,
+    ) -> Self {
+        Self::Stored { listing, tensors, dialect, skims: false }
+    }
+
+    /// While it skims, tensors are taken only for their shapes, and their values may be anything.
+    pub fn skim(&mut self, only_shapes: bool) {
+        if let Self::Stored { skims, .. } = self {
+            *skims = only_shapes;
+        }
+    }
+
+    pub fn skims(&self) -> bool {
+        matches!(self, Self::Stored { skims: true, .. })
+    }
+
+    /// Equal for the same files, wherever they are. No tensor has been taken yet.
+    pub(super) fn digests(&self) -> Result<BTreeSet<String>> {
+        match self {
+            Self::Stored { tensors, .. } => {
+                let files = BTreeMap::from_iter(
+                    tensors.values().map(|stored| (&stored.file.path, &stored.file)),
+                );
+                files.values().map(|file| file.sha256()).collect()
+            }
+            Self::Random { seed } => Ok([seed.to_string()].into()),
+        }
+    }
+
     /// Whether a file holds this tensor, and it was not taken yet.
     pub fn stores(&self, name: &str) -> bool {
         self.peek(name).is_some()
@@ -187,7 +220,7 @@ impl Weights {
         let Self::Stored { tensors, dialect, .. } = self else { return Ok(()) };
         tensors.iter().find(|(name, _)| !spare(name)).map_or(Ok(()), |(name, stored)| {
             let problem = format!("has no place in the model that {} describes", dialect.config);
-            Err(file_fault(&stored.path, format!("tensor {name} {problem}")))
+            Err(file_fault(&stored.file.path, format!("tensor {name} {problem}")))
         })
     }
 
@@ -196,12 +229,12 @@ impl Weights {
         let (&columns, outer) = expected.split_last().unwrap_or((&1, &[]));
         let rows = outer.iter().product();
         match self {
-            Self::Stored { listing, tensors, dialect } => {
+            Self::Stored { listing, tensors, dialect, skims } => {
                 let name = (dialect.stored_name)(name).unwrap_or_else(|| name.into());
                 let missing = || file_fault(listing, format!("tensor {name} is missing"));
-                let Stored { element, dtype, shape, file, path, offset, .. } =
+                let Stored { element, dtype, shape, file, offset, .. } =
                     tensors.remove(&name).ok_or_else(missing)?;
-                let fault = |problem| file_fault(&path, format!("tensor {name} {problem}"));
+                let fault = |problem| file_fault(&file.path, format!("tensor {name} {problem}"));
                 let element = match codes.zip(dtype) {
                     None => element,
                     Some((wanted, found)) if wanted != found => {
@@ -215,8 +248,13 @@ impl Weights {
                     let config = dialect.config;
                     return Err(fault(format!("is {shape:?}, but {config} implies {expected:?}")));
                 }
-                let source = Source::File { file, path, offset };
-                Ok(Tensor { name, element, rows, columns, source })
+                let tensor = Tensor { name, element, rows, columns, source: file.source(offset) };
+                if !*skims {
+                    let bytes = dtype
+                        .map_or_else(|| tensor.bytes(), |kind| rows * columns * kind.bitsize() / 8);
+                    file.fetch(offset, bytes as u64)?;
+                }
+                Ok(tensor)
             }
             // Seeded by name, so that a tensor is the same whichever others are loaded.
             Self::Random { seed } => {

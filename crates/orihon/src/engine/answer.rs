@@ -92,6 +92,7 @@ impl Answer {
             Some(Finish::StopToken) => Some(FinishReason::StopToken),
             Some(Finish::Length) => Some(FinishReason::Length),
             Some(Finish::NotFinite) => return self.end(Err(self.model.not_finite())),
+            Some(Finish::Failed(cause)) => return self.end(Err(Error::device(cause))),
             Some(Finish::Stuck(cause)) => {
                 let problem =
                     format!("the answer cannot go on within its schema or grammar: {cause}");

@@ -30,6 +30,8 @@ pub struct ModelBuilder {
     pub(super) tokenizer: Option<PathBuf>,
     pub(super) chat_template: Option<PathBuf>,
     pub(super) tool_format: Option<ToolFormat>,
+    #[cfg(feature = "swarm")]
+    pub(super) swarm: Option<crate::Swarm>,
     pub(super) on_download: Box<dyn Fn(&Download) + Send + Sync>,
 }
 
@@ -53,6 +55,8 @@ impl ModelBuilder {
             tokenizer: None,
             chat_template: None,
             tool_format: None,
+            #[cfg(feature = "swarm")]
+            swarm: None,
             on_download: Box::new(|_| {}),
         }
     }
@@ -65,6 +69,18 @@ impl ModelBuilder {
     /// As [`EngineBuilder::device`], for [`load`](Self::load).
     pub fn device(self, device: Device) -> Self {
         Self { engine: self.engine.device(device), ..self }
+    }
+
+    /// As [`EngineBuilder::devices`], for [`load`](Self::load).
+    pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
+        Self { engine: self.engine.devices(devices), ..self }
+    }
+
+    /// Leaves all layers to the [`Worker`](crate::Worker)s of a swarm, and reads only the headers
+    /// of the weights here. Waking waits up to 30 s for workers that cover the model.
+    #[cfg(feature = "swarm")]
+    pub fn swarm(self, swarm: crate::Swarm) -> Self {
+        Self { swarm: Some(swarm), ..self }
     }
 
     /// As [`EngineBuilder::threads`], for [`load`](Self::load).

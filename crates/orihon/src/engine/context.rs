@@ -20,7 +20,7 @@ impl Context {
     }
 
     pub fn tokens(&self) -> usize {
-        self.wanted.min(self.needs.context_within(self.bytes(), self.limits))
+        self.limits.context.min(self.needs.context_within(self.bytes(), self.limits))
     }
 
     pub fn cache_tokens(&self) -> usize {

@@ -8,12 +8,15 @@ use super::driver::{Ceiling, Commons, Driver};
 use super::{MemoryUse, Model, ModelBuilder};
 use crate::backend::{self, Backend};
 use crate::device::host;
+use crate::error::require;
 use crate::memory::Pool;
 use crate::{Device, Error, Result};
 
 /// A prefix costs far more to get back than weights do, so it stays for longer.
 const CACHE_IDLE: Duration = Duration::from_secs(30 * 60);
 const SLEEP_IDLE: Duration = Duration::from_secs(15 * 60);
+/// More than any machines have, and still safe to add to.
+pub const UNBOUNDED_BYTES: usize = usize::MAX >> 8;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs models on one device, and moves memory between them as their requests come.
@@ -27,13 +30,19 @@ pub struct Engine {
     pub(super) host_pool: Pool,
     pub(super) ceiling: Arc<Ceiling>,
     pub(super) driver: Arc<Driver>,
+    /// The devices after the first, each with its pool.
+    pub(super) further: Vec<(Arc<dyn Backend>, Pool)>,
+    /// Whether those are only for a model that the first cannot hold.
+    pub(super) spills: bool,
+    /// For a cache, and for sleep.
+    idle_times: [Duration; 2],
 }
 
 /// Starts an [`Engine`]. Made by [`Engine::builder`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct EngineBuilder {
-    device: Device,
+    devices: Vec<Device>,
     threads: Option<usize>,
     memory_limit: Option<usize>,
     host_memory: Option<usize>,
@@ -67,10 +76,35 @@ impl Engine {
     }
 }
 
+impl Engine {
+    /// A driver for one model whose memory is on other machines. So no other model waits for those.
+    pub(super) fn distant_driver(&self) -> Result<Arc<Driver>> {
+        let [cache_idle, sleep_idle] = self.idle_times;
+        Driver::start(Commons {
+            pool: Pool::new(Device::Cpu, UNBOUNDED_BYTES)?,
+            host_pool: Pool::new(Device::Cpu, 0)?,
+            ceiling: Ceiling::fixed(UNBOUNDED_BYTES).into(),
+            shares_the_host: false,
+            prefix_cost: 1.0,
+            cache_idle,
+            sleep_idle,
+            patience: PATIENCE,
+        })
+    }
+}
+
 impl EngineBuilder {
-    /// Where to run. The default is [`Device::Auto`].
+    /// Where to run. The default is [`Device::Auto`], with which the layers that a GPU cannot hold
+    /// run on the CPU.
     pub fn device(self, device: Device) -> Self {
-        Self { device, ..self }
+        self.devices([device])
+    }
+
+    /// Splits each model's layers over these, in order: over GPUs by their memory, and onto a CPU
+    /// at the end as few as can be. The memory limit and the reports are of the first.
+    pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
+        let devices = Vec::from_iter(devices);
+        Self { devices: if devices == [Device::Auto] { Vec::new() } else { devices }, ..self }
     }
 
     /// How many threads compute on the CPU, or read the weights for a GPU. The default is one for
@@ -102,13 +136,42 @@ impl EngineBuilder {
         Self { sleep_idle: Some(time), ..self }
     }
 
-    /// Opens the device.
-    pub fn build(self) -> Result<Engine> {
-        let backend: Arc<dyn Backend> = backend::open(self.device, self.threads)?.into();
-        let ceiling = Arc::new(match self.memory_limit {
+    /// The first device, and the most that may be taken of it.
+    pub(super) fn open_first(&self) -> Result<(Arc<dyn Backend>, Ceiling)> {
+        let first = self.devices.first().copied().unwrap_or_default();
+        let backend: Arc<dyn Backend> = backend::open(first, self.threads)?.into();
+        let ceiling = match self.memory_limit {
             Some(bytes) => Ceiling::fixed(bytes),
             None => Ceiling::following(backend.clone())?,
-        });
+        };
+        Ok((backend, ceiling))
+    }
+
+    pub(super) fn has_one_device(&self) -> bool {
+        self.devices.len() < 2
+    }
+
+    /// Opens the devices.
+    pub fn build(self) -> Result<Engine> {
+        let devices = &self.devices;
+        require!(!devices.contains(&Device::Auto), "`auto` cannot be one of several devices");
+        require!(
+            devices.is_sorted_by_key(|&device| device == Device::Cpu),
+            "the CPU has to come after the GPUs"
+        );
+        let (backend, ceiling) = self.open_first()?;
+        let (ceiling, spills) =
+            (Arc::new(ceiling), devices.is_empty() && backend.device() != Device::Cpu);
+        let open = |device| {
+            let backend: Arc<dyn Backend> = backend::open(device, self.threads)?.into();
+            let pool = Pool::new(device, Ceiling::following(backend.clone())?.bytes())?;
+            Ok((backend, pool))
+        };
+        let further =
+            devices.iter().skip(1).copied().chain(spills.then_some(Device::Cpu)).map(open);
+        let further = further.collect::<Result<_>>()?;
+        let idle_times =
+            [self.cache_idle.unwrap_or(CACHE_IDLE), self.sleep_idle.unwrap_or(SLEEP_IDLE)];
         let pool = Pool::new(backend.device(), ceiling.bytes())?;
         let host_memory = self.host_memory.unwrap_or_else(|| host::available_bytes() / 2);
         let host_pool = Pool::new(Device::Cpu, host_memory)?;
@@ -118,11 +181,11 @@ impl EngineBuilder {
             ceiling: ceiling.clone(),
             shares_the_host: backend.device() == Device::Cpu && self.memory_limit.is_none(),
             prefix_cost: backend.prefix_cost(),
-            cache_idle: self.cache_idle.unwrap_or(CACHE_IDLE),
-            sleep_idle: self.sleep_idle.unwrap_or(SLEEP_IDLE),
+            cache_idle: idle_times[0],
+            sleep_idle: idle_times[1],
             patience: PATIENCE,
         })?;
-        Ok(Engine { backend, pool, host_pool, ceiling, driver })
+        Ok(Engine { backend, pool, host_pool, ceiling, driver, further, spills, idle_times })
     }
 }
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::{KvType, ModelBuilder, Quantization, Task};
+use super::{KvType, ModelBuilder, Task};
 use crate::checkpoint::Fetch;
 use crate::model::{self, Architecture};
 use crate::ops::{Element, Form};
@@ -46,12 +46,9 @@ pub struct Description {
 /// Checks all that loading would check before it opens a device. It downloads no weights.
 pub fn describe(builder: &ModelBuilder) -> Result<Description> {
     let checkpoint = builder.open(Fetch::NoWeights)?;
-    let architecture = model::build(&checkpoint)?;
+    let architecture = builder.architecture(&checkpoint, None)?;
     let [role, _] = Task::of(&architecture).in_words();
-    let Architecture { family, layers, context, mut program, .. } = architecture;
-    if let Some(Quantization(element)) = builder.quantization {
-        model::quantise(&mut program, element)?;
-    }
+    let Architecture { family, layers, context, program, .. } = architecture;
     let (tokenizer, template) = text::load(&checkpoint, None)?;
     let mut bytes = HashMap::<Element, usize>::new();
     for matrix in program.matrices() {

@@ -8,17 +8,22 @@ mod context;
 mod driver;
 mod event;
 mod formats;
+#[cfg(feature = "swarm")]
+mod front;
 mod handle;
 mod info;
 pub mod inspect;
 mod model;
 mod opening;
+mod placing;
 mod pooling;
 mod prompt;
 mod request;
 mod speculation;
 mod telling;
 mod usage;
+#[cfg(feature = "swarm")]
+mod worker;
 
 pub use answer::Answer;
 pub use builder::ModelBuilder;
@@ -31,3 +36,5 @@ pub use pooling::{MAX_TEXT_BYTES, Results, Texts};
 pub use request::Request;
 pub use speculation::Speculation;
 pub use usage::{Activity, MemoryUse, ModelMemory, activity};
+#[cfg(feature = "swarm")]
+pub use worker::{Worker, fail_next_step};

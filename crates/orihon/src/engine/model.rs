@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::driver::Seat;
+use super::placing::Outage;
 use super::request::within;
 use super::telling::Telling;
 use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
@@ -38,6 +39,7 @@ pub(super) struct Loaded {
     pub short_prompt: Option<usize>,
     pub sentences: Sentences,
     pub seat: Seat,
+    pub outage: Option<Outage>,
 }
 
 impl Model {
@@ -61,9 +63,10 @@ impl Model {
         &self.0.info
     }
 
-    /// False once a fault of the device has stopped the engine.
-    pub fn is_healthy(&self) -> bool {
-        self.0.seat.is_healthy()
+    /// Why it cannot answer now, if it cannot: a fault of the device has stopped the engine, or
+    /// the workers of its swarm lack some layers.
+    pub fn fault(&self) -> Option<Error> {
+        self.0.seat.fault().or_else(|| self.0.outage.as_ref()?())
     }
 
     /// Makes room for the model and reads its weights, unless it is awake. A request does the same.

@@ -1,22 +1,25 @@
 //! From a model's options to its seat in an engine.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::context::Context;
 use super::driver::Terms;
 use super::model::{Loaded, Model};
+use super::placing::Placed;
 use super::request::within;
 use super::{
-    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, Task,
-    calibration, speculation,
+    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, Speculation,
+    Task, calibration, speculation,
 };
-use crate::backend::StageOptions;
+use crate::backend::{Backend, StageOptions};
 use crate::checkpoint::{Checkpoint, Fetch};
 use crate::error::require;
 use crate::grammar::Grammars;
 use crate::memory::Bytes;
 use crate::model::{self, Architecture};
-use crate::ops::{Op, Readout};
+use crate::ops::{Op, Program, Readout};
+use crate::text::Tokenizer;
 use crate::{Error, Result, text};
 
 impl ModelBuilder {
@@ -27,22 +30,15 @@ impl ModelBuilder {
         }
         Request::check_defaults(&self.defaults)?;
         let backend = &engine.backend;
-        if let Some(kind) = self.kv_type.filter(|kind| !backend.cache_types().contains(&kind.0)) {
-            let known: Vec<_> = backend.cache_types().iter().map(ToString::to_string).collect();
-            let (device, known) = (backend.describe(), known.join(", "));
-            return Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")));
-        }
-        let checkpoint = self.open(self.fetch())?;
-        let architecture = model::build(&checkpoint)?;
+        self.check_cache_type(&**backend)?;
+        let checkpoint = self.open(self.fetch(self.is_front()))?;
+        let architecture = self.architecture(&checkpoint, self.is_front().then_some(0..0))?;
         let task = Task::of(&architecture);
         let Architecture { family, context, short_prompt, mut program, sentences, .. } =
             architecture;
         within("the maximum context of this model", self.max_context, 2..=context)?;
         let ceiling = self.context_ceiling.unwrap_or(context);
         require!(ceiling >= 2, "the maximum context must be at least 2 tokens, not {ceiling}");
-        if let Some(Quantization(element)) = self.quantization {
-            model::quantise(&mut program, element)?;
-        }
         let (tokenizer, template) = text::load(&checkpoint, self.tool_format)?;
         require!(
             self.tool_format.is_none() || template.is_some(),
@@ -59,10 +55,7 @@ impl ModelBuilder {
                 )));
             }
         }
-        let vocabulary = rows.min(tokenizer.len());
-        if let Some(Op::Head(head)) = program.ops.last_mut() {
-            head.vocabulary = vocabulary;
-        }
+        let vocabulary = fit_vocabulary(&mut program, &tokenizer);
 
         let options = StageOptions {
             kv_type: self.kv_type.map(|kind| kind.0),
@@ -77,7 +70,12 @@ impl ModelBuilder {
                 Error::invalid(format!("{} cannot speculate: {cause}", self.name))
             })?;
         }
-        let stage = backend.prepare(&program, &options)?;
+        let Placed { stage, driver, device, weight_bytes, is_whole, outage } =
+            self.place(engine, &checkpoint, &program, &options, vocabulary)?;
+        require!(
+            is_whole || !matches!(self.speculation, Some(Speculation::Draft(_))),
+            "a model that is split cannot have a draft model, though it can guess by `ngram`"
+        );
         let stage = self.with_draft(stage, &**backend, &options, &tokenizer, vocabulary)?;
         let (limits, needs) = (stage.limits(), stage.needs().clone());
         let kv_type = KvType(stage.footprint().kv_type);
@@ -86,7 +84,7 @@ impl ModelBuilder {
         let (name, floor_bytes, pinned) = (self.name.clone(), self.cache_floor, self.pinned);
         let guessing = self.speculation.as_ref().map(|kind| kind.guessing(limits));
         let terms = Terms { name, floor_bytes, pinned, guessing, calibration };
-        let seat = engine.driver.seat(stage, terms)?;
+        let seat = driver.seat(stage, terms)?;
 
         let defaults = self.defaults.or(checkpoint.generation().clone());
         let info = ModelInfo {
@@ -95,11 +93,11 @@ impl ModelBuilder {
             dimensions: (task == Task::Embed)
                 .then(|| Readout::width(&sentences.readout, program.hidden_size)),
             parameters: program.matrices().map(|matrix| matrix.rows * matrix.columns).sum(),
-            weight_bytes: needs.weight_bytes,
+            weight_bytes,
             vocabulary,
             context: Context::new(options.context, limits, needs, seat.allowance()),
             kv_type,
-            device: backend.describe(),
+            device,
             default_temperature: defaults.temperature,
         };
         self.log(&info, options.context);
@@ -122,11 +120,56 @@ impl ModelBuilder {
             short_prompt,
             sentences,
             seat,
+            outage,
         }))
     }
 
-    pub(super) fn fetch(&self) -> Fetch {
-        if self.offline { Fetch::Nothing } else { Fetch::Missing }
+    #[cfg(not(feature = "swarm"))]
+    fn is_front(&self) -> bool {
+        false
+    }
+
+    #[cfg(not(feature = "swarm"))]
+    fn place(
+        &self,
+        engine: &Engine,
+        _: &Checkpoint,
+        program: &Program,
+        options: &StageOptions,
+        _: usize,
+    ) -> Result<Placed> {
+        engine.place(program, options)
+    }
+
+    pub(super) fn check_cache_type(&self, backend: &dyn Backend) -> Result<()> {
+        let Some(kind) = self.kv_type.filter(|kind| !backend.cache_types().contains(&kind.0))
+        else {
+            return Ok(());
+        };
+        let known: Vec<_> = backend.cache_types().iter().map(ToString::to_string).collect();
+        let (device, known) = (backend.describe(), known.join(", "));
+        Err(Error::invalid(format!("{device} has no {kind} cache, only {known}")))
+    }
+
+    /// See [`model::build_for`].
+    pub(super) fn architecture(
+        &self,
+        checkpoint: &Checkpoint,
+        wanted: Option<Range<usize>>,
+    ) -> Result<Architecture> {
+        let mut architecture = model::build_for(checkpoint, wanted)?;
+        if let Some(Quantization(element)) = self.quantization {
+            model::quantise(&mut architecture.program, element)?;
+        }
+        Ok(architecture)
+    }
+
+    pub(super) fn fetch(&self, in_pieces: bool) -> Fetch {
+        match (self.offline, in_pieces) {
+            (true, _) => Fetch::Nothing,
+            (_, true) => Fetch::Pieces,
+            _ => Fetch::Missing,
+        }
     }
 
     pub(super) fn open(&self, fetch: Fetch) -> Result<Checkpoint<'_>> {
@@ -148,4 +191,13 @@ impl ModelBuilder {
             tracing::warn!("memory cuts the context of {name} from {wanted_context} to {context}");
         }
     }
+}
+
+/// Keeps the head from picking rows that are no tokens, and returns how many are.
+pub fn fit_vocabulary(program: &mut Program, tokenizer: &Tokenizer) -> usize {
+    let vocabulary = program.embedding().map_or(0, |table| table.rows).min(tokenizer.len());
+    if let Some(Op::Head(head)) = program.ops.last_mut() {
+        head.vocabulary = vocabulary;
+    }
+    vocabulary
 }

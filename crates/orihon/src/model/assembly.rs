@@ -17,6 +17,8 @@ pub struct Assembly {
     pub scores_pairs: bool,
     /// Tensors whose names begin or end with one of these may go unused.
     pub spare: Vec<String>,
+    /// For each layer, whether its values are needed.
+    pub wanted: Vec<bool>,
     scheme: Option<Scheme>,
     /// What the names of all but the head begin with.
     body: &'static str,
@@ -75,7 +77,7 @@ impl Stack {
 
 impl Assembly {
     pub fn new(weights: Weights, scheme: Option<Scheme>, sentences: Sentences) -> Self {
-        let (program, prefix, scores_pairs) = Default::default();
+        let (program, prefix, scores_pairs, wanted) = Default::default();
         let spare = vec!["rotary_emb.inv_freq".into()];
         Self {
             weights,
@@ -84,6 +86,7 @@ impl Assembly {
             sentences,
             scores_pairs,
             spare,
+            wanted,
             scheme,
             body: "",
             prefix,
@@ -101,6 +104,26 @@ impl Assembly {
         let found = bodies.iter().find(|body| self.weights.stores(&format!("{body}{marker}")));
         (self.program.hidden_size, self.norms) = (hidden_size, norms);
         self.body = found.unwrap_or(&bodies[0]);
+        self.enter("");
+        self.weights.skim(!self.wants_ends()[0]);
+    }
+
+    /// Whether the first layer is wanted, and so the embedding; and the last, and so the head.
+    pub fn wants_ends(&self) -> [bool; 2] {
+        [self.wanted.first(), self.wanted.last()].map(|wanted| wanted == Some(&true))
+    }
+
+    /// The ops from here on are the next layer's, whose names are within `layers` and its number.
+    pub fn enter_layer(&mut self, layers: &str) {
+        let index = self.program.layers.len();
+        self.program.layers.push(self.program.ops.len());
+        self.weights.skim(!self.wanted[index]);
+        self.enter(format!("{layers}.{index}."));
+    }
+
+    /// What follows the layers is small, and some of it is needed wherever texts are read.
+    pub fn leave_layers(&mut self) {
+        self.weights.skim(false);
         self.enter("");
     }
 

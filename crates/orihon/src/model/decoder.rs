@@ -148,7 +148,7 @@ impl Decoder {
                 ..Embed::new(table, Lookup::Token)
             }));
             for layer in &self.layers {
-                a.enter(format!("layers.{}.", layer.index));
+                a.enter_layer("layers");
                 add_layer(a, &self, layer)?;
             }
             layout::end(a, "norm", head, self.logit_softcap)

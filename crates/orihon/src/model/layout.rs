@@ -66,15 +66,19 @@ pub fn table_and_head(
         let table = a.weights.matrix(table_name, rows, a.program.hidden_size)?;
         return Ok([table.clone(), table]);
     }
-    let (columns, weights) = (a.hidden(), &mut a.weights);
+    let ([wants_table, wants_head], columns, weights) =
+        (a.wants_ends(), a.hidden(), &mut a.weights);
     let (has_table, has_head) = (weights.stores(table_name), weights.stores(head_name));
+    let mut take = |name, is_wanted: bool| {
+        weights.skim(!is_wanted);
+        weights.matrix(name, rows, columns).inspect(|_| weights.skim(!wants_table))
+    };
     if tied && !(has_table && has_head) {
-        let both = weights.matrix(if has_head { head_name } else { table_name }, rows, columns)?;
+        let both = take(if has_head { head_name } else { table_name }, wants_table || wants_head)?;
         return Ok([both.clone(), both]);
     }
-    let table = weights.matrix(table_name, rows, columns)?;
-    let head = weights.matrix(head_name, rows, columns)?;
-    if tied {
+    let (table, head) = (take(table_name, wants_table)?, take(head_name, wants_head)?);
+    if tied && wants_table && wants_head {
         if are_equal(&table, &head)? {
             return Ok([table.clone(), table]);
         }
@@ -85,7 +89,7 @@ pub fn table_and_head(
 
 /// The last op of a decoder, under the final `norm`.
 pub fn end(a: &mut Assembly, norm: &str, weight: Arc<Tensor>, softcap: Option<f32>) -> Result<()> {
-    a.enter("");
+    a.leave_layers();
     let (norm, vocabulary) = (a.norm(norm, a.hidden())?, weight.rows);
     a.push(match &a.sentences.pooling {
         None => Op::Head(Head { norm, weight, softcap, vocabulary }),

@@ -17,6 +17,8 @@ mod rope;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use crate::checkpoint::{Checkpoint, Json, Scheme, Sentences};
 use crate::ops::Program;
 use crate::{Error, Result};
@@ -61,6 +63,11 @@ type Recipe = Box<dyn FnOnce(&mut Assembly) -> Result<()>>;
 
 /// The whole config is checked before any weights are downloaded or read.
 pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
+    build_for(checkpoint, None)
+}
+
+/// Only a slice of the `wanted` layers may be run, if there are any: all else is a mere outline.
+pub fn build_for(checkpoint: &Checkpoint, wanted: Option<Range<usize>>) -> Result<Architecture> {
     let outer = checkpoint.config();
     let scheme = Scheme::read(outer)?;
     let inner = layout::language_model(outer)?;
@@ -74,6 +81,8 @@ pub fn build(checkpoint: &Checkpoint) -> Result<Architecture> {
     let sentences = checkpoint.sentences()?;
     let context = sentences.longest.unwrap_or(context).min(context);
     let mut assembly = Assembly::new(checkpoint.weights()?, scheme, sentences);
+    let wanted = wanted.unwrap_or(0..layers);
+    assembly.wanted = (0..layers).map(|layer| wanted.contains(&layer)).collect();
     if inner.is_some() {
         assembly.spare.extend(layout::other_senses());
     }

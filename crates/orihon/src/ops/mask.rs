@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 /// It is worked out when it is first read. A stage reads it only once all earlier steps have been
 /// waited for, since it depends on their tokens.
 #[derive(Clone)]
@@ -11,10 +13,12 @@ pub struct Mask(Arc<LazyLock<Arc<Allowed>, Work>>);
 type Work = Box<dyn FnOnce() -> Arc<Allowed> + Send>;
 
 /// The default allows every token.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Allowed {
     /// A bit for each token, of which at least one is set; or none at all for every token.
     pub bits: Vec<u32>,
+    /// Only the scheduler reads it.
+    #[serde(skip)]
     pub ending: Option<Ending>,
 }
 
@@ -44,6 +48,18 @@ impl Allowed {
 
     pub fn has(&self, token: u32) -> bool {
         self.word(token as usize / 32) >> (token % 32) & 1 == 1
+    }
+}
+
+impl Serialize for Mask {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.read().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Mask {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Allowed::deserialize(deserializer).map(|allowed| Self::new(|| allowed.into()))
     }
 }
 

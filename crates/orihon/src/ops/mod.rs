@@ -32,7 +32,7 @@ pub use {
     program::{
         Activation, Attend, Buffer, CacheGroup, CacheLayer, Embed, Epilogue, Expert, Experts, Form,
         Head, Keeping, Linear, Lookup, Norm, Normalise, Op, PerHead, Pool, Pooling, Program, Recur,
-        Rope, RopeAndStore, Routing,
+        Rope, RopeAndStore, Routing, Slice,
     },
     readout::{Readout, sigmoid},
     step::{Entry, Input, Limits, Manner, Move, Outcome, Output, Question, Step},

@@ -1,12 +1,14 @@
 //! How a row of logits becomes a token. Every backend follows this definition.
 
+use serde::{Deserialize, Serialize};
+
 use super::Mask;
 
 /// The most alternatives that one position can list.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
 /// What to do with one position's logits.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pick {
     pub selection: Selection,
     /// Report the token's logprob, and this many of the likeliest tokens. Logprobs are those of the
@@ -14,7 +16,7 @@ pub struct Pick {
     pub logprobs: Option<usize>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Selection {
     /// The token is known, as when a prompt is scored.
     Given(u32),
@@ -36,7 +38,7 @@ pub enum Selection {
 ///    weight stay or go together.
 /// 5. Going by id, the first token at which the running weight exceeds
 ///    `(total * uniform) >> 32` wins.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Draw {
     pub sampling: Sampling,
     pub uniform: u32,
@@ -46,7 +48,7 @@ pub struct Draw {
 }
 
 /// The settings of a [`Draw`]. The default leaves the model's distribution as it is.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub temperature: f32,
     /// 0 keeps every token.
@@ -59,7 +61,7 @@ pub struct Sampling {
 }
 
 /// What sets one token apart in a [`Draw`].
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Adjustment {
     pub token: u32,
     pub bias: f32,
@@ -70,7 +72,7 @@ pub struct Adjustment {
 }
 
 /// The result of a [`Pick`].
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Picked {
     pub token: u32,
     pub logprob: Option<f32>,
@@ -102,6 +104,16 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// Whether it is within the ranges that a request may have.
+    pub fn is_valid(&self) -> bool {
+        (0.0..=100.0).contains(&self.temperature)
+            && (0.01..=100.0).contains(&self.repetition_penalty)
+            && [self.top_p, self.min_p].iter().all(|share| (0.0..=1.0).contains(share))
+            && [self.frequency_penalty, self.presence_penalty]
+                .iter()
+                .all(|penalty| penalty.abs() <= 2.0)
+    }
+
     /// Whether a draw depends on which tokens came before.
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0

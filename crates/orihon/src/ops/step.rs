@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Counts, Pick, Picked};
 
 /// Runs of consecutive positions from several sequences, computed together.
@@ -9,13 +11,13 @@ use super::{Counts, Pick, Picked};
 /// In each layer all entries store their keys before any attends, so an entry may read blocks
 /// that another entry of the same step fills. No two entries write the same block, and none
 /// reads a recurrent state that another writes.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub entries: Vec<Entry>,
 }
 
 /// One sequence's part of a step.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     /// The position of the first input. The cache holds all earlier ones.
     pub position: usize,
@@ -29,7 +31,7 @@ pub struct Entry {
 }
 
 /// What depends on a sequence's whole prompt, and so is the same in all its entries.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manner {
     /// Whether rotary embeddings take their frequencies for long prompts, if they have any.
     pub long_rope: bool,
@@ -37,7 +39,7 @@ pub struct Manner {
     pub second_text: Option<usize>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Input {
     Tokens(Vec<u32>),
     /// The last token that this entry of the previous step picks. The host need not know it yet.
@@ -48,7 +50,7 @@ pub enum Input {
     Hidden(Vec<Vec<f32>>),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Output {
     /// One pick for each of the last positions. None at all only fills the cache.
     Picks(Vec<Pick>),
@@ -59,7 +61,7 @@ pub enum Output {
 }
 
 /// The result of one [`Entry`].
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Picks(Vec<Picked>),
     Hidden(Vec<Vec<f32>>),
@@ -67,6 +69,8 @@ pub enum Outcome {
     /// A logit or a pooled value was NaN or infinite.
     /// A later [`Input::Sampled`] still gets some valid token.
     NotFinite,
+    /// Another machine could not compute the step, for this cause.
+    Failed(String),
 }
 
 /// A sequence whose next tokens a draft model is to guess.
@@ -80,7 +84,7 @@ pub struct Question<'a> {
 }
 
 /// A block of the cache that gets another number.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Move {
     pub group: usize,
     pub from: u32,
@@ -95,6 +99,9 @@ pub struct Limits {
     pub step_entries: usize,
     /// Steps that may be submitted before the first of them is waited for.
     pub steps_in_flight: usize,
+    /// Whether steps in flight run side by side in different layers. One then cannot take the
+    /// tokens of another, and the streams are shared out among them.
+    pub pipelined: bool,
     /// Positions in one cache block.
     pub block_tokens: usize,
     /// The most blocks in each cache group.
@@ -118,6 +125,7 @@ impl Limits {
             step_rows,
             step_entries,
             steps_in_flight: 1,
+            pipelined: false,
             block_tokens,
             blocks,
             cache_bytes,
@@ -162,6 +170,21 @@ impl Entry {
 impl Step {
     pub fn rows(&self) -> usize {
         self.entries.iter().map(Entry::rows).sum()
+    }
+
+    /// For a slice of the program, given what the slice before made of it, if there is one.
+    pub fn for_slice(&self, before: Option<Vec<Outcome>>, is_last: bool) -> Self {
+        let mut before = before.into_iter().flatten();
+        let entry = |entry: &Entry| Entry {
+            input: match before.next() {
+                Some(Outcome::Hidden(rows)) => Input::Hidden(rows),
+                _ => entry.input.clone(),
+            },
+            output: if is_last { entry.output.clone() } else { Output::Hidden },
+            blocks: entry.blocks.clone(),
+            ..*entry
+        };
+        Self { entries: self.entries.iter().map(entry).collect() }
     }
 
     /// Each entry, with the rows of the step that are its own.

@@ -61,4 +61,6 @@ pub enum Finish {
     NotFinite,
     /// Its guide cannot go on, for this cause.
     Stuck(String),
+    /// Another machine failed at its step, for this cause.
+    Failed(String),
 }

@@ -133,6 +133,27 @@ impl Scheduler {
         true
     }
 
+    /// Gives up the steps in flight and the whole cache. Every job is computed again from its tokens.
+    pub fn start_over(&mut self) {
+        for ticket in std::mem::take(&mut self.in_flight).iter().flatten().rev() {
+            self.index_of(ticket.id)
+                .into_iter()
+                .for_each(|index| self.sequences[index].take_back(ticket));
+        }
+        self.sequences
+            .iter_mut()
+            .take(self.running)
+            .for_each(|s| s.give_up_blocks(&mut self.cache));
+        self.running = 0;
+        self.cache.forget_down_to(Counts::NONE);
+        self.cache.shrink(Counts::NONE);
+    }
+
+    /// Takes other sizes of steps, while no job runs.
+    pub fn set_limits(&mut self, limits: Limits) {
+        (self.limits, self.cache.step_rows) = (limits, limits.step_rows);
+    }
+
     /// Gives the streams guesses for the next step, if the batch is small and none is in flight.
     /// `ask` answers for the draft model.
     pub fn guess(&mut self, ask: impl FnOnce(&[Question]) -> Result<Vec<Vec<u32>>>) -> Result<()> {
@@ -213,8 +234,12 @@ impl Scheduler {
     /// this cannot loop. Returns whether memory was short.
     fn continue_streams(&mut self, plan: &mut Plan, readers: &mut Vec<usize>, grow: Grow) -> bool {
         let mut memory_is_short = false;
+        let Limits { pipelined, steps_in_flight, .. } = self.limits;
+        let most = self.running.div_ceil(if pipelined { steps_in_flight } else { 1 });
+        let step = (!pipelined).then_some(self.steps_made);
         for index in 0..self.running {
-            let is_streaming = self.sequences[index].is_streaming(self.steps_made);
+            let is_streaming =
+                plan.tickets.len() < most && self.sequences[index].is_streaming(step);
             while index < self.running && (is_streaming || self.sequences[index].is_reading()) {
                 if self.sequences[index].grow(self.limits.step_rows, &mut self.cache, grow) {
                     if is_streaming {

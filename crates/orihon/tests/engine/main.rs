@@ -7,6 +7,9 @@ mod pooling;
 mod quantised;
 mod requests;
 mod speculation;
+mod split;
+#[cfg(feature = "swarm")]
+mod swarm;
 
 use std::path::{Path, PathBuf};
 

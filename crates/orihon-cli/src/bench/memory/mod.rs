@@ -77,6 +77,10 @@ impl MemoryBench {
             self.options.settings().max_context.is_none(),
             "--max-context has no effect: the context follows the lengths of the requests"
         );
+        ensure!(
+            self.options.device.len() == 1 && !self.options.swarm.is_given(),
+            "this measures the pool of one device"
+        );
         ensure!(self.options.settings().speculate.is_none(), "--speculate is for `bench model`");
         let setup = Setup::new(&self)?;
         note(format_args!("Running {} on {}", setup.source, setup.device));

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io, ptr};
+use std::{fs, io, ptr};
 
 use cudarc::nvrtc::sys::{self, nvrtcResult};
 use twox_hash::XxHash3_128;
@@ -123,8 +123,7 @@ unsafe fn fetch(
 }
 
 fn cache_folder() -> Option<PathBuf> {
-    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("orihon/kernels"))
+    Some(crate::device::host::cache_folder()?.join("kernels"))
 }
 
 /// The driver takes a cubin without its length, so a cut file must never reach it.

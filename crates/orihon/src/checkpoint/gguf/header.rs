@@ -10,6 +10,7 @@ use super::metadata::Metadata;
 use crate::Result;
 use crate::checkpoint::document::{LFS_POINTER, LFS_REMEDY, file_fault};
 use crate::checkpoint::weights::{Arrangement, Stored};
+use crate::checkpoint::weights_file::WeightsFile;
 use crate::ops::Element;
 use crate::ops::quant::Quant;
 
@@ -51,11 +52,11 @@ pub fn has_magic(path: &Path) -> bool {
 }
 
 impl Header {
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(file: WeightsFile) -> Result<Self> {
+        let file = Arc::new(file);
+        let (path, size) = (&file.path, file.size);
         let fault = |problem: String| file_fault(path, problem);
-        let file = Arc::new(File::open(path).map_err(|error| file_fault(path, error))?);
-        let size = file.metadata().map_err(|error| file_fault(path, error))?.len();
-        let mut cursor = Cursor::new(BufReader::with_capacity(1 << 16, &*file), size);
+        let mut cursor = Cursor::new(BufReader::with_capacity(1 << 16, file.reader()), size);
         let (metadata, mut entries) = parse(&mut cursor, path).map_err(fault)?;
 
         let is_valid = |n: f64| n.fract() == 0.0 && n < 2e9 && (n as u64).is_power_of_two();
@@ -65,7 +66,7 @@ impl Header {
         entries.sort_by_key(|entry| entry.offset);
         check_extents(&entries, alignment, data_start, size).map_err(fault)?;
         let tensors = entries.into_iter().map(|Entry { name, element, shape, offset, .. }| {
-            let (file, path, offset) = (file.clone(), path.into(), data_start + offset);
+            let (file, offset) = (file.clone(), data_start + offset);
             (
                 name,
                 Stored {
@@ -73,7 +74,6 @@ impl Header {
                     dtype: None,
                     shape,
                     file,
-                    path,
                     offset,
                     arrangement: Arrangement::Plain,
                 },

@@ -52,7 +52,7 @@ impl Gguf {
         let (listing, tensors) = (self.path.clone(), self.tensors.clone());
         let dialect =
             Dialect { config: "the metadata", stored_name: self.architecture.stored_name };
-        Weights::Stored { listing, tensors, dialect }
+        Weights::stored(listing, tensors, dialect)
     }
 
     /// The file says only how to pool. Like llama.cpp's server, we give embeddings of length 1.

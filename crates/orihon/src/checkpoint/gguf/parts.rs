@@ -43,8 +43,8 @@ pub fn read(
     let mut tensors = BTreeMap::new();
     let mut read_part = |index: usize, name: &str| {
         let missing = || file_fault(&folder.path().join(name), "is missing");
-        let path = folder.find(name)?.ok_or_else(missing)?;
-        let header = Header::read(&path)?;
+        let file = folder.weights_file(name)?.ok_or_else(missing)?;
+        let (path, header) = (file.path.clone(), Header::read(file)?);
         check_place(&header.metadata.fields, index, count)?;
         for (name, tensor) in header.tensors {
             if tensors.insert(name.clone(), tensor).is_some() {

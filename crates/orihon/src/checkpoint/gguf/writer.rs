@@ -72,7 +72,7 @@ impl Draft {
     pub fn of(name: &str) -> Self {
         let path = fixture(name).with_extension("gguf");
         let (Header { metadata, tensors }, bytes) =
-            (Header::read(&path).unwrap(), fs::read(&path).unwrap());
+            (header(&path).unwrap(), fs::read(&path).unwrap());
         let keys = metadata.fields.keys().map(|key| (key.into(), encode(&value(&metadata, key))));
         let tensors = tensors.into_iter().map(|(name, stored)| {
             let (element, shape) = (stored.element.unwrap(), stored.shape);
@@ -104,7 +104,7 @@ impl Draft {
     /// Changes one of the lists under `tokenizer.ggml`.
     pub fn edit_list(self, key: &str, change: impl FnOnce(&mut Vec<Value>)) -> Self {
         let key = format!("tokenizer.ggml.{key}");
-        let mut list = value(&Header::read(&self.save().path).unwrap().metadata, &key);
+        let mut list = value(&header(&self.save().path).unwrap().metadata, &key);
         change(list.as_array_mut().unwrap());
         self.set(serde_json::json!({key: list}))
     }
@@ -160,7 +160,7 @@ pub fn write_parts(parts: &[Draft; 3], folder: &Path, stem: &str) -> [PathBuf; 3
 
 /// For a file that has a vocabulary and no model.
 pub fn with_token_list<T>(path: &Path, then: impl FnOnce(&TokenList) -> Result<T>) -> Result<T> {
-    then(&TokenList::read(&Header::read(path)?.metadata)?)
+    then(&TokenList::read(&header(path)?.metadata)?)
 }
 
 fn value(metadata: &Metadata, key: &str) -> Value {
@@ -198,4 +198,8 @@ fn text(text: &str) -> Vec<u8> {
 
 fn wide(number: usize) -> [u8; 8] {
     (number as u64).to_le_bytes()
+}
+
+fn header(path: &Path) -> Result<Header> {
+    Header::read(crate::checkpoint::weights_file::WeightsFile::open(path)?)
 }

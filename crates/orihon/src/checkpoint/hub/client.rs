@@ -1,7 +1,8 @@
-//! The three requests that we make of the hub, and what its refusals mean.
+//! The requests that we make of the hub, and what its refusals mean.
 
 use std::fmt::Display;
 use std::io::Read;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use crate::{Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: u32 = 5;
 
+#[derive(Clone)]
 pub struct Client {
     pub id: RepoId,
     endpoint: String,
@@ -152,6 +154,28 @@ impl Client {
             }
         }
         Ok((0, self.check(request().call())?.into_body().into_reader()))
+    }
+
+    pub fn read_range(
+        &self,
+        commit: &str,
+        name: &str,
+        range: Range<u64>,
+    ) -> Result<impl Read, Failure> {
+        let request = self.authorise(self.agent.get(self.file_url(commit, name)));
+        let response = self.check(
+            request.header("range", format!("bytes={}-{}", range.start, range.end - 1)).call(),
+        )?;
+        let given = header(&response, "content-range").unwrap_or_default();
+        if !given.starts_with(&format!("bytes {}-", range.start)) {
+            let (Self { id, endpoint, .. }, remedy) =
+                (self, "download all of it with `orihon pull`");
+            return Err(Error::checkpoint(format!(
+                "{endpoint} serves no parts of {id}'s files: {remedy}"
+            ))
+            .into());
+        }
+        Ok(response.into_body().into_reader())
     }
 
     fn file_url(&self, commit: &str, name: &str) -> String {

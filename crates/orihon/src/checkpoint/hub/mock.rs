@@ -85,6 +85,10 @@ impl MockHub {
         Checkpoint::open_in(id, &self.settings(), Fetch::Missing, progress)
     }
 
+    pub fn open_in_pieces(&self, id: &str) -> Result<Checkpoint<'static>> {
+        Checkpoint::open_in(id, &self.settings(), Fetch::Pieces, &|_| {})
+    }
+
     /// A path in the model's folder of the cache.
     pub fn cached(&self, path: &str) -> PathBuf {
         self.cache.path().join("models--org--model").join(path)
@@ -105,6 +109,7 @@ struct Request {
     is_head: bool,
     path: String,
     from: Option<usize>,
+    last: Option<usize>,
     authorised: bool,
 }
 
@@ -113,10 +118,12 @@ impl Request {
         let lines = BufReader::new(stream).lines().map(Result::unwrap);
         let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let header = |start| lines.iter().find_map(|line| line.strip_prefix(start));
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
         Self {
             is_head: lines[0].starts_with("HEAD"),
             path: lines[0].split(' ').nth(1).unwrap().into(),
-            from: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+            from: range.map(|(from, _)| from.parse().unwrap()),
+            last: range.and_then(|(_, last)| last.parse().ok()),
             authorised: header("authorization: Bearer ") == Some(TOKEN),
         }
     }
@@ -163,10 +170,11 @@ impl Request {
 
     fn weights(&self, whole: &[u8], state: &mut State) -> Vec<u8> {
         let (from, size) = (self.from.filter(|_| !state.ignores_ranges), whole.len());
-        let Some(body) = whole.get(from.unwrap_or(0)..) else { return reply(416, "", &[]) };
+        let end = from.and(self.last).map_or(size, |last| last + 1);
+        let Some(body) = whole.get(from.unwrap_or(0)..end) else { return reply(416, "", &[]) };
         let mut bytes = match from {
             Some(from) => {
-                reply(206, &format!("content-range: bytes {from}-{}/{size}\r\n", size - 1), body)
+                reply(206, &format!("content-range: bytes {from}-{}/{size}\r\n", end - 1), body)
             }
             None => reply(200, "", body),
         };

@@ -3,20 +3,22 @@
 mod cache;
 mod client;
 mod id;
+mod pieces;
 mod settings;
 mod transfer;
 
 #[cfg(test)]
 mod gguf_tests;
 #[cfg(test)]
-mod mock;
+pub mod mock;
 #[cfg(test)]
 mod tests;
 
 pub use cache::{main_snapshot, snapshots};
 pub use id::{RepoId, is_plain};
+pub use pieces::Pieces;
 pub use settings::Settings;
-pub use transfer::{Download, Progress};
+pub use transfer::{Download, Progress, sha256};
 
 use super::gguf::{choice, parts};
 use super::{
@@ -37,6 +39,8 @@ pub enum Fetch {
     Missing,
     /// The same, but needing weights that are not there is an error.
     NoWeights,
+    /// Of files of weights, only the headers and the tensors that are read.
+    Pieces,
     /// The revision as it is now, which only the hub can say.
     Newest,
 }
@@ -135,6 +139,12 @@ impl Remote<'_> {
 
     pub fn files(&self) -> &[String] {
         &self.files
+    }
+
+    /// Unless the file is to be fetched whole.
+    pub fn pieces(&self, name: &str) -> Result<Option<Pieces>> {
+        let is_wanted = self.fetch == Fetch::Pieces && self.files.iter().any(|file| file == name);
+        if is_wanted { Pieces::open(&self.client, &self.snapshot, name) } else { Ok(None) }
     }
 
     /// Brings a file into the snapshot, or notes there that the commit has no such file.

@@ -74,7 +74,10 @@ pub fn fetch(client: &Client, snapshot: &Snapshot, name: &str, progress: Progres
 }
 
 /// Repeats `attempt` through passing failures, for as long as `reached` keeps setting records.
-fn retrying<T>(reached: impl Fn() -> u64, attempt: impl Fn() -> Result<T, Failure>) -> Result<T> {
+pub fn retrying<T>(
+    reached: impl Fn() -> u64,
+    attempt: impl Fn() -> Result<T, Failure>,
+) -> Result<T> {
     let (mut record, mut failures) = (reached(), 0);
     loop {
         let error = match attempt() {

@@ -141,7 +141,10 @@ impl Integers {
             .then(|| weights.codes(&zeros, Dtype::I32, &turned([words(rows), count])))
             .transpose()?;
         let stated = &format!("{module}.weight_shape");
-        if weights.stores(stated) && weights.integers(stated, 2)? != shape.map(|n| n as i64) {
+        if weights.stores(stated)
+            && weights.integers(stated, 2)? != shape.map(|n| n as i64)
+            && !weights.skims()
+        {
             return Err(weights.fault(stated, format!("is not the {shape:?} of config.json")));
         }
         let has_order = weights.stores(&groups) || (self.reordered && count > 1);
@@ -159,6 +162,9 @@ fn column_order(
     group: usize,
 ) -> Result<Option<Vec<u32>>> {
     let group_of = weights.integers(name, columns)?;
+    if weights.skims() {
+        return Ok(None);
+    }
     let mut order = Vec::from_iter(0..columns as u32);
     order.sort_by_key(|&column| group_of[column as usize]);
     if (0..columns).any(|place| group_of[order[place] as usize] != (place / group) as i64) {

@@ -4,7 +4,8 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod pages;
 
-use std::io;
+use std::path::PathBuf;
+use std::{env, io};
 
 use sysinfo::System;
 
@@ -47,6 +48,12 @@ pub fn available_bytes() -> usize {
     // A container's `free_memory` counts its page cache as used, though that gives way.
     let contained = system.cgroup_limits().map(|c| c.total_memory.saturating_sub(c.rss));
     system.available_memory().min(contained.unwrap_or(u64::MAX)) as usize
+}
+
+/// For what can be made again.
+pub fn cache_folder() -> Option<PathBuf> {
+    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("orihon"))
 }
 
 /// The cores that this process may use. It follows affinity masks and container quotas, and counts

@@ -174,8 +174,8 @@ impl Seat {
         self.allowance.clone()
     }
 
-    pub fn is_healthy(&self) -> bool {
-        self.driver.fault().is_none()
+    pub fn fault(&self) -> Option<Error> {
+        self.driver.fault()
     }
 
     fn ask<T>(&self, order: fn(Reply<T>) -> Order) -> Result<T> {

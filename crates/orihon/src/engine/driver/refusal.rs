@@ -49,7 +49,7 @@ impl Worker {
         for tenant in &self.tenants {
             let (pinned, own) = self.fixed_bytes(tenant);
             let room = self.commons.ceiling.highest().saturating_sub(pinned + own);
-            tenant.allowance.0.store(room, Ordering::Relaxed);
+            tenant.allowance.0.store(room.min(tenant.distant_room), Ordering::Relaxed);
         }
     }
 

@@ -99,6 +99,9 @@ impl Worker {
         let tenant = &mut self.tenants[index];
         tracing::info!("{} goes to sleep", tenant.terms.name);
         tenant.state = State::Asleep;
+        if !tenant.stage().sleeps_with_cache() {
+            tenant.scheduler.forget_down_to(Counts::NONE);
+        }
         tenant.compact()?;
         let (bytes, used_at) = (tenant.footprint().uncopied_bytes, tenant.used_at);
         if !tenant.needs.copies_to_host {
@@ -159,6 +162,10 @@ impl Worker {
                 tenant.tenure_end = tenant.used_at + (TENURE * took).max(patience / 10);
                 tenant.productive_since = None;
                 tenant.terms.calibration = None;
+                let (limits, room) = (tenant.stage().limits(), tenant.stage().distant_room());
+                tenant.scheduler.set_limits(limits);
+                tenant.distant_room = room;
+                self.update_allowances();
                 Ok(())
             }
             Err(error) if was_waking && error.kind() != ErrorKind::Device => {

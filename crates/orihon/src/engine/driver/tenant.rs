@@ -9,7 +9,10 @@ use crate::backend::{Footprint, Needs, Stage};
 use crate::engine::{Activity, ModelMemory};
 use crate::ops::{Counts, Step};
 use crate::schedule::{Guessing, Job, JobId, Scheduler, Usage};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
+
+/// Beyond this many in a row, the jobs themselves may be what kills workers.
+const MAX_LOSSES: u32 = 8;
 
 #[derive(Debug, Clone, Default)]
 pub struct Terms {
@@ -52,6 +55,10 @@ pub struct Tenant {
     pub modest_wakers: Vec<Reply<bool>>,
     pub sleepers: Vec<Reply<()>>,
     pub closed: bool,
+    /// As the stage last said.
+    pub distant_room: usize,
+    /// How often it has started over since its last token.
+    losses: u32,
 
     /// Its share of the device so far.
     pub device_time: Duration,
@@ -92,6 +99,8 @@ impl Tenant {
             modest_wakers: Vec::new(),
             sleepers: Vec::new(),
             closed: false,
+            distant_room: usize::MAX,
+            losses: 0,
             device_time: Duration::ZERO,
             used_at: now,
             grew_at: now,
@@ -201,13 +210,20 @@ impl Tenant {
     }
 
     pub fn deliver_oldest(&mut self) -> Result<()> {
-        let outcomes = self.stage().wait()?;
+        let outcomes = match self.stage().wait() {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                self.start_over(&error);
+                return Ok(());
+            }
+            outcomes => outcomes?,
+        };
         let now = Instant::now();
         self.used_at = now;
         self.scheduler.complete(outcomes, |id, update| {
             let finished = update.finish.is_some();
             if finished || update.generated.is_some() {
                 self.productive_since.get_or_insert(now);
+                self.losses = 0;
             }
             // A client that has just left is noticed on the next turn.
             _ = self.clients[&id].unbounded_send(Ok((update, now)));
@@ -216,6 +232,18 @@ impl Tenant {
             }
         });
         Ok(())
+    }
+
+    /// Its stage has lost its cache. It wakes again, and its jobs go on from their tokens.
+    fn start_over(&mut self, cause: &Error) {
+        tracing::warn!("{} starts over: {cause}", self.terms.name);
+        self.scheduler.start_over();
+        self.stage().give_up();
+        (self.state, self.losses) = (State::Asleep, self.losses + 1);
+        if self.losses == MAX_LOSSES {
+            self.losses = 0;
+            self.fail_all(cause);
+        }
     }
 
     pub fn fail_oldest(&mut self, error: &Error) {

@@ -17,7 +17,7 @@ use super::request::{MAX_SALT_BYTES, within};
 use super::{Model, Task};
 use crate::error::require;
 use crate::ops::{Manner, Readout};
-use crate::schedule::{Finish, Job};
+use crate::schedule::{Finish, Job, Update};
 use crate::text::Opening;
 use crate::{Error, Result};
 use texts::Item;
@@ -144,6 +144,9 @@ impl<T> Results<T> {
             let update = ready!(Pin::new(updates).poll_next(context));
             let result = match update.unwrap_or_else(|| Err(driver::stopped())) {
                 Ok((update, _)) if update.finish.is_none() => continue,
+                Ok((Update { finish: Some(Finish::Failed(cause)), .. }, _)) => {
+                    Err(Error::device(cause))
+                }
                 Ok((update, _)) if update.finish == Some(Finish::NotFinite) => {
                     Err(self.model.not_finite())
                 }

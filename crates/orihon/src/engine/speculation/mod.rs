@@ -51,7 +51,7 @@ impl ModelBuilder {
     ) -> Result<Box<dyn Stage>> {
         let Some(Speculation::Draft(source)) = &self.speculation else { return Ok(target) };
         let pair = || {
-            let checkpoint = Checkpoint::fetching(source, self.fetch(), &*self.on_download)?;
+            let checkpoint = Checkpoint::fetching(source, self.fetch(false), &*self.on_download)?;
             let Architecture { context, mut program, .. } = model::build(&checkpoint)?;
             check_reversible(&program)?;
             let own = Tokenizer::load(&checkpoint)?;

@@ -77,8 +77,8 @@ fn read(config: &Json, first_position: usize, classifier: [&'static str; 2]) -> 
         a.program.ops.extend(tables.map(Op::Embed));
         a.normalise(Hidden, "embeddings.LayerNorm", Hidden)?;
         let cache = a.cache(CacheGroup { form: Form::Scratch, ..attention.group() });
-        for index in 0..layers {
-            a.enter(format!("encoder.layer.{index}."));
+        for _ in 0..layers {
+            a.enter_layer("encoder.layer");
             let parts = ["attention.self.query", "attention.self.key", "attention.self.value"];
             let qkv = a.stack(&parts.map(|name| (name, hidden)), hidden, true)?;
             let back = a.stack(&[("attention.output.dense", hidden)], hidden, true)?;
@@ -89,6 +89,7 @@ fn read(config: &Json, first_position: usize, classifier: [&'static str; 2]) -> 
             feed_forward::add(a, (Hidden, None), [up, down], epilogue, Hidden)?;
             a.normalise(Hidden, "output.LayerNorm", Hidden)?;
         }
+        a.leave_layers();
         let pooling = match scoring {
             Some(scoring) => classify(a, classifier, scoring).map(|()| Pooling::First)?,
             None => {

@@ -32,8 +32,8 @@ fn read(config: &Json) -> Result<Blueprint> {
         let [table, head] = layout::table_and_head(a, "word_embeddings", vocabulary, tied)?;
         a.push(Op::Embed(Embed::new(table, Lookup::Token)));
         a.normalise(Hidden, "word_embeddings_layernorm", Hidden)?;
-        for index in 0..layers {
-            a.enter(format!("h.{index}."));
+        for _ in 0..layers {
+            a.enter_layer("h");
             let (input, (store, mut attend)) = (a.normed("input_layernorm")?, attention.core(a)?);
             attend.slopes = Some(slopes(query_heads));
             // Each head's query is followed by its key and its value.

@@ -39,7 +39,7 @@ fn read(config: &Json) -> Result<Blueprint> {
         a.push(Op::Embed(Embed::new(table, Lookup::Token)));
         a.push(Op::Embed(Embed::new(positions, Lookup::Position)));
         for index in 0..layers {
-            a.enter(format!("h.{index}."));
+            a.enter_layer("h");
             let (input, (store, mut attend)) = (a.normed("ln_1")?, attention.core(a)?);
             attend.scale /= if scales_by_depth { (index + 1) as f32 } else { 1.0 };
             let stacks = [

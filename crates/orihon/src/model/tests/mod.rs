@@ -2,6 +2,7 @@ mod config;
 mod families;
 mod gguf;
 mod quantised;
+mod slices;
 mod tensors;
 
 use super::*;

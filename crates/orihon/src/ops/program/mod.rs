@@ -3,6 +3,7 @@
 mod cache;
 mod mixers;
 mod products;
+mod slice;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 pub use cache::{CacheGroup, CacheLayer, Form, Keeping};
 pub use mixers::{Attend, Recur, Rope, RopeAndStore};
 pub use products::{Activation, Epilogue, Expert, Experts, Linear, PerHead, Routing};
+pub use slice::Slice;
 
 use super::Tensor;
 
@@ -21,6 +23,8 @@ pub struct Program {
     pub ops: Vec<Op>,
     pub groups: Vec<CacheGroup>,
     pub ropes: Vec<Rope>,
+    /// The index of each layer's first op.
+    pub layers: Vec<usize>,
 }
 
 /// One fused operation on all rows of a step. A row is one position of one sequence.

@@ -38,6 +38,8 @@ pub enum Source {
         file: Arc<File>,
         path: PathBuf,
         offset: u64,
+        /// Whether other parts of the file are still being written, which changes nothing here.
+        is_filling: bool,
     },
     /// Value `i` is `deviation * random::bell(seed, i)`, so that a device can make it in place.
     Random {
@@ -91,14 +93,17 @@ impl Tensor {
     /// Equal for tensors that read the same, and different once their file has been written.
     pub fn identity(&self) -> String {
         let source = match &self.source {
-            Source::File { file, path, offset } => {
+            Source::File { file, path, offset, is_filling } => {
                 let metadata = file.metadata().ok();
                 #[cfg(unix)]
                 let path = metadata.as_ref().ok_or(path).map(|metadata| {
                     use std::os::unix::fs::MetadataExt;
                     (metadata.dev(), metadata.ino())
                 });
-                format!("{path:?} {offset} {:?}", metadata.map(|m| (m.len(), m.modified().ok())))
+                format!(
+                    "{path:?} {offset} {:?}",
+                    metadata.filter(|_| !is_filling).map(|m| (m.len(), m.modified().ok()))
+                )
             }
             Source::Random { seed, deviation } => format!("random {seed} {deviation}"),
             Source::RandomCodes { seed, deviation, .. } => format!("codes {seed} {deviation}"),
@@ -124,7 +129,7 @@ impl Tensor {
     pub fn read_rows(&self, rows: Range<usize>, bytes: &mut [u8]) -> Result<()> {
         assert!(rows.end <= self.rows && bytes.len() == rows.len() * self.row_bytes());
         match &self.source {
-            Source::File { file, path, offset } => {
+            Source::File { file, path, offset, .. } => {
                 read_at(file, offset + (rows.start * self.row_bytes()) as u64, bytes).map_err(|e| {
                     let (path, name) = (path.display(), &self.name);
                     Error::checkpoint(format!("{path}: cannot read tensor {name}: {e}"))

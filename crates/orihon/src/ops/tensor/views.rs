@@ -24,9 +24,14 @@ impl Tensor {
         let (rows, is_run) = (order.len(), order.windows(2).all(|pair| pair[0] + 1 == pair[1]));
         let source = match &stored.source {
             _ if is_run && rows == stored.rows => return stored.clone(),
-            Source::File { file, path, offset } if is_run => {
+            Source::File { file, path, offset, is_filling } if is_run => {
                 let offset = offset + (order[0] * stored.row_bytes()) as u64;
-                Source::File { file: file.clone(), path: path.clone(), offset }
+                Source::File {
+                    file: file.clone(),
+                    path: path.clone(),
+                    offset,
+                    is_filling: *is_filling,
+                }
             }
             _ => Source::Selected { stored: stored.clone(), order },
         };

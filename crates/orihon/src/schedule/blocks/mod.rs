@@ -18,7 +18,7 @@ use crate::ops::{Counts, Keeping, Limits, Move};
 pub struct Cache {
     groups: Vec<(Keeping, Pool)>,
     pub block_tokens: usize,
-    step_rows: usize,
+    pub step_rows: usize,
     capacity: Counts,
     most: Counts,
     /// The prefixes whose recurrent states the step being made will write.

@@ -45,6 +45,8 @@ pub struct Ticket {
     pub guesses: Vec<u32>,
     /// Those of its draws.
     masks: Vec<Mask>,
+    /// How many positions were scored before it.
+    scored: usize,
 }
 
 impl Sequence {
@@ -72,12 +74,13 @@ impl Sequence {
         self.id
     }
 
-    /// Whether step number `step` can take its one missing token, known or being drawn.
-    pub fn is_streaming(&self, step: u64) -> bool {
+    /// Whether the next step can take its one missing token. Only if that has a `step` number may
+    /// the token still be being drawn.
+    pub fn is_streaming(&self, step: Option<u64>) -> bool {
         let lacks_one = self.computed + 1 == self.tokens.len() + self.draws_in_flight;
         let reachable = match self.draws_in_flight {
             0 => true,
-            1 => self.place.0 + 1 == step,
+            1 => Some(self.place.0 + 1) == step,
             _ => false,
         };
         lacks_one && reachable && !self.exhausted
@@ -147,6 +150,7 @@ impl Sequence {
             _ => Input::Sampled { entry: self.place.1 },
         };
         let (draws, is_last) = (end == target && left > 0, end == target && left <= 1);
+        let scored = self.scored;
         let mut picks = self.score(end);
         picks.extend(draws.then(|| self.draw(length, &self.adjustments, Some(&[]))));
         picks.extend(self.draws_after(&guesses));
@@ -160,7 +164,13 @@ impl Sequence {
         let blocks = self.lease.tables(end + guesses.len(), cache.block_tokens);
         let output = if is_last && self.job.pools { Output::Pooled } else { Output::Picks(picks) };
         let entry = Entry { position: start, input, blocks, manner: self.job.manner, output };
-        (entry, Ticket { id: self.id, draws, is_last, guesses, masks })
+        (entry, Ticket { id: self.id, draws, is_last, guesses, masks, scored })
+    }
+
+    /// For an entry whose result will never come, newest first.
+    pub fn take_back(&mut self, ticket: &Ticket) {
+        self.draws_in_flight -= usize::from(ticket.draws);
+        (self.scored, self.exhausted) = (ticket.scored, false);
     }
 
     /// A draw counts only if all guesses before it were what was drawn in their places.
@@ -177,6 +187,9 @@ impl Sequence {
             Outcome::Picks(picks) => picks,
             Outcome::Pooled(pooled) => {
                 return vec![Update { pooled, finish: Some(Finish::Length), ..blank }];
+            }
+            Outcome::Failed(cause) => {
+                return vec![Update { finish: Some(Finish::Failed(cause)), ..blank }];
             }
             _ if guesses.is_empty() => {
                 return vec![Update { finish: Some(Finish::NotFinite), ..blank }];

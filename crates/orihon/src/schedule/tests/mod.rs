@@ -240,6 +240,16 @@ fn the_next_step_is_made_before_the_last_token_is_known() {
 }
 
 #[test]
+fn a_pipeline_shares_the_streams_out_among_its_steps() {
+    let mut rig = Rig::new(Limits { steps_in_flight: 3, pipelined: true, ..ROOMY });
+    (0..6).for_each(|first| _ = rig.scheduler.add(job([first], 3)));
+    rig.finish();
+    assert_eq!(Vec::from_iter(rig.stage.steps.iter().map(Step::rows))[..5], [6, 2, 2, 2, 2]);
+    let mut entries = rig.stage.steps.iter().flat_map(|step| &step.entries);
+    assert!(entries.all(|entry| matches!(entry.input, Input::Tokens(_))));
+}
+
+#[test]
 fn a_draw_carries_the_biases_and_what_came_before() {
     let sampling = Sampling { repetition_penalty: 1.1, ..Sampling::default() };
     let mut rig = Rig::new(ROOMY);
@@ -300,15 +310,15 @@ proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
-    fn no_crowd_guess_preemption_compaction_or_cancellation_changes_a_result(
+    fn no_crowd_guess_preemption_compaction_cancellation_or_loss_changes_a_result(
         arrivals in vec((any_job(), 0..4usize, any::<u8>(), 0..3usize, 0..20usize), 1..12),
         (step_rows, step_entries, steps_in_flight) in (1..20usize, 1..8usize, 1..4usize),
-        blocks in 10..20usize,
+        (blocks, pipelined) in (10..20usize, any::<bool>()),
         groups in groups::any_groups(),
         guessing in proptest::option::weighted(0.7, (any::<bool>(), 2..24usize)),
     ) {
         let blocks = both(blocks);
-        let limits = Limits { step_rows, step_entries, steps_in_flight, blocks, ..ROOMY };
+        let limits = Limits { step_rows, step_entries, steps_in_flight, pipelined, blocks, ..ROOMY };
         let guessing = guessing.map(|(has_draft, rows)| Guessing { has_draft, rows });
         let guessing = guessing.filter(|_| !groups.contains(&Keeping::State));
         let mut rig = Rig::of(&groups, limits, guessing);
@@ -325,6 +335,9 @@ proptest! {
             }
             if kept < 10 {
                 rig.squeeze(preempted, kept);
+            } else if kept == 10 {
+                rig.scheduler.start_over();
+                (rig.stage.slots, rig.stage.held, rig.stage.results) = Default::default();
             }
         }
         rig.finish();

@@ -15,7 +15,7 @@ use super::upload::{Records, Upload, Uploaded};
 use super::weights::Weights;
 use crate::Result;
 use crate::device::cuda::{Address, Stream};
-use crate::ops::Step;
+use crate::ops::{Output, Step};
 
 pub struct Pipeline {
     pub buffers: Buffers,
@@ -68,7 +68,9 @@ impl Pipeline {
     /// Puts the step's description in `upload`.
     pub fn plan(&self, step: &Step, upload: &mut Upload) -> Plan {
         let rows = buffers::bucket(step.rows());
-        let recurs = step.entries.iter().all(|entry| entry.rows() == 1 && entry.picks().len() == 1);
+        let recurs = step.entries.iter().all(|entry| {
+            entry.rows() == 1 && (entry.picks().len() == 1 || entry.output == Output::Hidden)
+        });
         upload.clear();
         let (body, picks) = (self.body.plan(step, rows, recurs, upload), head::plan(step, upload));
         let pooled = self.pool.as_ref().map(|pool| pool.plan(step, upload)).unwrap_or_default();

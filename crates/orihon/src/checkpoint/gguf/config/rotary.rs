@@ -4,7 +4,7 @@ use super::{Keys, Translation};
 use crate::Result;
 use crate::checkpoint::ROPE_DIVISORS;
 use crate::checkpoint::document::file_fault;
-use crate::ops::{Source, Tensor};
+use crate::ops::Tensor;
 
 const MAX_HEAD_SIZE: usize = 1 << 16;
 pub const KIND: &str = "rope.scaling.type";
@@ -109,12 +109,13 @@ impl Translation<'_> {
     pub(super) fn divisors(&mut self, name: &str, field: &str, turned: usize) -> Result<bool> {
         let Some(stored) = self.tensors.remove(name) else { return Ok(false) };
         let columns = turned.min(MAX_HEAD_SIZE) / 2;
-        let fault = |problem| file_fault(&stored.path, format!("tensor {name} {problem}"));
+        let fault = |problem| file_fault(&stored.file.path, format!("tensor {name} {problem}"));
         let element = stored.element.clone().map_err(|other| fault(format!("has type {other}")))?;
         if stored.shape != [columns] {
             return Err(fault(format!("is {:?}, but a head has {columns} pairs", stored.shape)));
         }
-        let source = Source::File { file: stored.file, path: stored.path, offset: stored.offset };
+        stored.file.fetch(stored.offset, element.bytes(columns) as u64)?;
+        let source = stored.file.source(stored.offset);
         let tensor = Tensor { name: name.into(), element, rows: 1, columns, source };
         self.set(name, field, tensor.to_f32()?);
         self.spellings.insert(field.into(), format!("tensor {name}"));

@@ -42,7 +42,7 @@ fn a_fault_of_the_device_fails_the_running_requests_of_all_models_and_all_later_
         faults.lock().unwrap().push((call, error.clone()));
         assert_eq!(finish(start(&seat, 0, 5, 1)), Err(error.clone()), "{call:?}");
         assert_eq!(finish(endless), Err(error.clone()));
-        assert_eq!((rig.driver.fault(), other.is_healthy()), (Some(error), false));
+        assert_eq!((rig.driver.fault(), other.fault()), (Some(error.clone()), Some(error)));
         assert_eq!((seat.wake(), rig.driver.memory()), (Err(stopped()), Err(stopped())));
     }
 }

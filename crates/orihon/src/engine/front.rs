@@ -1,0 +1,50 @@
+//! Opening a model whose layers are on the workers of a swarm.
+
+use super::handle::UNBOUNDED_BYTES;
+use super::placing::Placed;
+use super::{Engine, ModelBuilder};
+use crate::Result;
+use crate::backend::StageOptions;
+use crate::checkpoint::Checkpoint;
+use crate::error::require;
+use crate::ops::Program;
+use crate::swarm::{Chain, Identity};
+
+impl ModelBuilder {
+    pub(super) fn is_front(&self) -> bool {
+        self.swarm.is_some()
+    }
+
+    /// On the swarm if there is one, and otherwise on the engine's devices.
+    pub(super) fn place(
+        &self,
+        engine: &Engine,
+        checkpoint: &Checkpoint,
+        program: &Program,
+        options: &StageOptions,
+        vocabulary: usize,
+    ) -> Result<Placed> {
+        let Some(swarm) = &self.swarm else { return engine.place(program, options) };
+        require!(
+            self.kv_type.is_none() && !self.deterministic,
+            "the cache's type and determinism are settings of the workers, and not of their front"
+        );
+        require!(swarm.has_peers(), "a front needs the address of one worker at least");
+        let identity = self.identity(checkpoint, vocabulary)?;
+        let options = StageOptions { memory_limit: UNBOUNDED_BYTES, ..options.clone() };
+        let chain = Chain::new(swarm, identity, program, &options)?;
+        Ok(Placed {
+            outage: Some(Box::new(chain.outage())),
+            stage: Box::new(chain),
+            driver: engine.distant_driver()?,
+            device: "the workers of a swarm".into(),
+            weight_bytes: 0,
+            is_whole: false,
+        })
+    }
+
+    pub(super) fn identity(&self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<Identity> {
+        let quantization = self.quantization.map_or("none".into(), |kind| kind.to_string());
+        Ok(Identity { digest: checkpoint.digest()?, quantization, vocabulary })
+    }
+}

@@ -1,0 +1,210 @@
+//! A model's layers on workers, over loopback.
+
+use std::ops::Range;
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use orihon::{
+    Constraint, Device, Engine, Event, Model, ModelBuilder, Request, Speculation, Swarm, SwarmKey,
+    Texts, Worker, internal,
+};
+
+use crate::split::{FAMILIES, crowd};
+use crate::{Whole, exactly, named, on_cpu, prompt};
+
+/// Each worker knows only the one before it, and a front only the last.
+struct Rig {
+    name: &'static str,
+    key: SwarmKey,
+    workers: Vec<Worker>,
+}
+
+impl Rig {
+    fn new(name: &'static str, spans: &[Range<usize>]) -> Self {
+        let mut rig = Self { name, key: SwarmKey::generate().unwrap(), workers: Vec::new() };
+        spans.iter().for_each(|span| rig.add(Some(span.clone()), |model| model));
+        rig
+    }
+
+    /// Cut after the first layer.
+    fn halves(name: &'static str) -> Self {
+        Self::new(name, &[0..1, 1..internal::describe(&named(name)).unwrap().layers])
+    }
+
+    fn swarm(&self) -> Swarm {
+        self.workers.last().iter().fold(Swarm::new(self.key.clone()), |swarm, last| {
+            swarm.peer(last.address().to_string())
+        })
+    }
+
+    fn add(
+        &mut self,
+        layers: Option<Range<usize>>,
+        change: impl FnOnce(ModelBuilder) -> ModelBuilder,
+    ) {
+        let model = change(on_cpu(self.name).threads(1).swarm(self.swarm()));
+        self.workers.push(Worker::start(model, layers, ([127, 0, 0, 1], 0).into()).unwrap());
+    }
+
+    fn front(&self) -> ModelBuilder {
+        on_cpu(self.name).swarm(self.swarm())
+    }
+
+    fn alone(&self) -> Model {
+        on_cpu(self.name).threads(1).load().unwrap()
+    }
+}
+
+#[track_caller]
+fn eventually(what: &str, holds: impl Fn() -> bool) {
+    assert!(
+        (0..6000).inspect(|_| sleep(Duration::from_millis(10))).any(|_| holds()),
+        "never: {what}"
+    );
+}
+
+#[test]
+fn a_chain_gives_the_bits_of_one_process_to_two_fronts_at_once_and_from_its_cache() {
+    for name in FAMILIES {
+        let rig = Rig::halves(name);
+        let expected = crowd(&rig.alone());
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| {
+                    let front = rig.front().load().unwrap();
+                    assert_eq!(
+                        [crowd(&front), crowd(&front)],
+                        [expected.clone(), expected.clone()],
+                        "{name}"
+                    );
+                    assert!(
+                        Whole::of(&front, &exactly(prompt(1, 184), 1)).summary.cached_tokens()
+                            >= 128,
+                        "{name}"
+                    );
+                });
+            }
+        });
+        eventually("the fronts' memory is free", || {
+            rig.workers.iter().all(|worker| worker.cache_bytes() == 0)
+        });
+    }
+}
+
+#[test]
+fn constraints_guesses_and_embeddings_pass_through_a_chain() {
+    let rig = Rig::halves("llama");
+    let request =
+        Request::text("abab").constraint(Constraint::regex("(ab){40}c?")).seed(1).logprobs(1);
+    let guessed = Whole::of(&rig.front().speculate(Speculation::Ngram).load().unwrap(), &request);
+    assert!(guessed.summary.guessed_tokens() > 0 && guessed.text().starts_with("ababab"));
+    assert_eq!(guessed.tokens, Whole::of(&rig.alone(), &request).tokens);
+    let rig = Rig::halves("bert");
+    let embed = |model: Model| {
+        Vec::from_iter(model.embed(&Texts::new(["a cat", "the dog"])).unwrap().map(Result::unwrap))
+    };
+    assert_eq!(embed(rig.front().load().unwrap()), embed(rig.alone()));
+}
+
+#[test]
+fn answers_outlive_the_death_of_each_worker() {
+    for name in ["llama", "qwen3_5_text"] {
+        let mut rig = Rig::halves(name);
+        let requests = [0.0, 1.0]
+            .map(|heat| exactly(prompt(2, 90), 1500).temperature(heat).seed(3).logprobs(1));
+        let (front, alone) = (rig.front().load().unwrap(), rig.alone());
+        let mut answers = requests.each_ref().map(|request| front.generate(request).unwrap());
+        let mut early = Vec::new();
+        for _ in 0..2 {
+            early.extend(answers[0].by_ref().take(10).map(Result::unwrap));
+            let dead = rig.workers.remove(0);
+            let layers = dead.layers();
+            drop(dead);
+            rig.add(Some(layers), |model| model);
+        }
+        let [first, second] = answers.map(|answer| Whole::read(answer).tokens);
+        let early = early
+            .into_iter()
+            .filter_map(|event| if let Event::Token(token) = event { Some(token) } else { None });
+        assert_eq!(
+            Vec::from_iter(early.chain(first)),
+            Whole::of(&alone, &requests[0]).tokens,
+            "{name}"
+        );
+        assert_eq!(second, Whole::of(&alone, &requests[1]).tokens, "{name}");
+        assert!(rig.workers.iter().all(|worker| worker.cache_bytes() > 0));
+    }
+}
+
+#[test]
+fn a_failed_step_fails_its_request_and_nothing_else() {
+    let (rig, request) = (Rig::halves("llama"), exactly(prompt(1, 9), 5).seed(1));
+    let engine = Engine::builder().device(Device::Cpu).threads(1).build().unwrap();
+    let [front, other] = [named("llama").swarm(rig.swarm()), named("llama")]
+        .map(|model| engine.open(model).unwrap());
+    for worker in &rig.workers {
+        internal::fail_next_step(worker);
+        let error = front.generate(&request).unwrap().last().unwrap().unwrap_err().to_string();
+        assert!(
+            error.contains(&format!("{} failed: a simulated failure", worker.address())),
+            "{error}"
+        );
+        assert_eq!(Whole::of(&front, &request).tokens, Whole::of(&other, &request).tokens);
+    }
+}
+
+#[test]
+fn fronts_that_outgrow_a_worker_together_all_finish_with_their_own_tokens() {
+    let mut rig = Rig::new("llama", &[]);
+    rig.add(None, |model| model.cache_cap(4 << 20));
+    let (alone, request) = (rig.alone(), |seed| exactly(prompt(seed, 900), 30).seed(1));
+    thread::scope(|scope| {
+        for first in [0, 20] {
+            let (rig, alone) = (&rig, &alone);
+            scope.spawn(move || {
+                let front = rig.front().load().unwrap();
+                let answers = Vec::from_iter(
+                    (first..first + 12).map(|seed| (seed, front.generate(&request(seed)).unwrap())),
+                );
+                for (seed, answer) in answers {
+                    assert_eq!(Whole::read(answer).tokens, Whole::of(alone, &request(seed)).tokens);
+                    assert!(rig.workers[0].cache_bytes() <= 4 << 20);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn workers_that_do_not_belong_are_refused_with_the_reason() {
+    let rig = Rig::halves("llama");
+    let engine = Engine::builder().device(Device::Cpu).build().unwrap();
+    let stranger =
+        Swarm::new(SwarmKey::generate().unwrap()).peer(rig.workers[0].address().to_string());
+    for (front, reason) in [
+        (named("llama_legacy").swarm(rig.swarm()), "has other weights"),
+        (named("llama").quantize("q8_0".parse().unwrap()).swarm(rig.swarm()), "quantisation"),
+        (named("llama").swarm(stranger), "another swarm key"),
+    ] {
+        let front = engine.open(front).unwrap();
+        eventually(reason, || front.fault().unwrap().to_string().contains(reason));
+    }
+}
+
+#[test]
+fn a_worker_takes_the_layers_that_are_missing() {
+    let mut rig = Rig::new("gemma3_text", &[]);
+    let layers = internal::describe(&named(rig.name)).unwrap().layers;
+    rig.add(Some(0..1), |model| model);
+    let front = Engine::builder()
+        .device(Device::Cpu)
+        .build()
+        .unwrap()
+        .open(named(rig.name).swarm(rig.swarm()))
+        .unwrap();
+    let lack = format!("no worker has layers 1..{layers}");
+    eventually(&lack, || front.fault().unwrap().to_string().starts_with(&lack));
+    rig.add(None, |model| model);
+    assert_eq!(rig.workers[1].layers(), 1..layers);
+    eventually("the chain is whole", || front.fault().is_none());
+}
