@@ -192,7 +192,8 @@ fn an_effort_becomes_the_nearest_word_that_the_template_takes_unless_a_variable_
 
 #[test]
 fn a_template_named_tool_use_serves_the_chats_with_tools() {
-    let named = [("default", "\n plain \n"), ("tool_use", FUSSY)];
+    let plain = "\n plain {{ messages|map(attribute='content')|join }}\n";
+    let named = [("default", plain), ("tool_use", FUSSY)];
     let named =
         named.map(|(name, template)| serde_json::json!({"name": name, "template": template}));
     let scratch = Scratch::of("qwen3");
