@@ -60,7 +60,11 @@ fn main() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<()> {
-    start_logging(matches!(command, Command::Serve(_) | Command::Worker(_)))?;
+    let runs_for_long = matches!(command, Command::Serve(_) | Command::Worker(_));
+    start_logging(runs_for_long)?;
+    if runs_for_long {
+        orihon::internal::bound_spare_heap();
+    }
     match command {
         Command::Run(run) => run.execute(),
         Command::Serve(serve) => serve.execute(),

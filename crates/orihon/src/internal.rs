@@ -14,6 +14,7 @@ pub use crate::{
     backend::conformance::{Check, check_device},
     backend::survey::{Finding, survey},
     checkpoint::{LocalModel, local_models},
+    device::host::bound_spare_heap,
     engine::inspect::{Description, describe, pull},
     engine::{Activity, MAX_TEXT_BYTES, activity, simulate_fault},
 };

@@ -63,6 +63,18 @@ pub fn cores() -> usize {
     allowed.min(System::physical_core_count().unwrap_or(usize::MAX)).max(1)
 }
 
+/// Bounds what `trim_heap` cannot return: the free end of each thread's arena, which glibc lets
+/// grow to 64 MiB. It sets the whole process's allocator, so the library never calls it.
+pub fn bound_spare_heap() {
+    // SAFETY: these only set thresholds.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+        // Setting either ends the adaptation of both, and this is where the other would arrive.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20)
+    };
+}
+
 /// Returns freed heap memory to the system. glibc keeps what lies between live allocations.
 pub fn trim_heap() {
     // SAFETY: it only releases memory that is free.
