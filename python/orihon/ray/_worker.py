@@ -1,0 +1,53 @@
+"""A worker of a split model: one `orihon worker`, which the roster knows of."""
+
+import asyncio
+
+import ray
+
+from ._process import Process
+from ._settings import Settings
+from ._swarm import Swarm
+
+_POLL_SECONDS = 0.5
+_CONFIRM_SECONDS = 2
+
+
+class Worker:
+    # Serve awaits constructors.
+    async def __init__(self, settings: Settings, layers: str, swarm: Swarm) -> None:  # type: ignore[misc]
+        self._swarm = swarm
+        self._actor = ray.get_runtime_context().current_actor
+        model = settings.model.split("=", 1)[-1]
+        arguments = ["worker", model, *settings.worker_args, "--layers", layers]
+        arguments += ["--host", ray.util.get_node_ip_address(), "--port", "0"]
+        while True:
+            # `auto` has to see the layers of all who came before it.
+            peers = await self._wait_for_turn(alone=layers == "auto")
+            self._process = Process(
+                settings.binary,
+                [*arguments, *(word for peer in peers for word in ("--peer", peer))],
+                announcement=r"serving layers \d+\.\.\d+ on (\S+)",
+                swarm_key=swarm.key,
+            )
+            address = await self._process.address()
+            if await swarm.ask("join", self._actor, address, peers):
+                break
+            self._process.stop()
+        self._confirming = asyncio.create_task(self._keep_confirming(address))
+
+    async def _wait_for_turn(self, alone: bool) -> list[str]:
+        while (peers := await self._swarm.ask("enter", self._actor, alone)) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        return list(peers)
+
+    async def _keep_confirming(self, address: str) -> None:
+        """A roster that was replaced starts empty."""
+        while True:
+            await asyncio.sleep(_CONFIRM_SECONDS)
+            await self._swarm.ask("confirm", self._actor, address)
+
+    def __del__(self) -> None:
+        # Serve also calls this after the constructor has failed.
+        if hasattr(self, "_confirming"):
+            self._confirming.cancel()
+            self._process.stop()
