@@ -62,6 +62,6 @@ async def _is_dead(actor: Any) -> bool:
         await asyncio.wait_for(actor.__ray_ready__.remote(), _PING_SECONDS)
     except RayActorError:
         return True
-    except asyncio.TimeoutError:
+    except TimeoutError:
         pass  # It may only be busy. If not, Serve kills it.
     return False

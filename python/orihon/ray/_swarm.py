@@ -19,7 +19,8 @@ _LOOKUP_SECONDS = 3
 def generate_key(binary: str | None) -> SecretStr:
     with tempfile.TemporaryDirectory() as private_folder:
         path = Path(private_folder, "key")
-        done = subprocess.run([find_binary(binary), "keygen", path], capture_output=True, text=True)
+        command = [find_binary(binary), "keygen", str(path)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:
             raise RuntimeError(f"orihon keygen failed:\n{done.stderr}")
         return SecretStr(path.read_text())
@@ -45,7 +46,7 @@ class Swarm:
         """The addresses of the live workers, or none while the roster is away."""
         try:
             return await asyncio.wait_for(self.ask("addresses"), _LOOKUP_SECONDS)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             return []
 
     async def wait_for_workers(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A worker of a split model: one `orihon worker`, which the roster knows of."""
 
 import asyncio
+from pathlib import Path
 
 import ray
 
@@ -17,7 +18,10 @@ class Worker:
     async def __init__(self, settings: Settings, layers: str, swarm: Swarm) -> None:  # type: ignore[misc]
         self._swarm = swarm
         self._actor = ray.get_runtime_context().current_actor
-        model = settings.model.split("=", 1)[-1]
+        # A worker takes MODEL without the NAME= that `serve` allows.
+        model = (
+            settings.model if Path(settings.model).exists() else settings.model.split("=", 1)[-1]
+        )
         arguments = ["worker", model, *settings.worker_args, "--layers", layers]
         arguments += ["--host", ray.util.get_node_ip_address(), "--port", "0"]
         while True:
