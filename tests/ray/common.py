@@ -18,7 +18,7 @@ SERVE_COMMAND = str(Path(sys.executable).with_name("serve"))
 KEY = "a-key-for-tests"
 PATIENCE_SECONDS = 90
 # It runs for several seconds, so it is still running when a test acts on it.
-LONG = {"prompt": "a", "n": 4, "max_tokens": 2000, "ignore_eos": True}
+LONG = {"prompt": "a", "n": 128, "max_tokens": 1800, "ignore_eos": True}
 
 
 def wait_until(condition):

@@ -30,6 +30,8 @@ def cluster():
 
     # pytest's own folders are too deep for the paths of sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # Ray would leave a token in the user's home.
+        os.environ["HOME"] = folder
         # Ray only counts CPUs and GPUs, so they need not exist.
         started = ray.init(
             "local",

@@ -62,5 +62,7 @@ def test_the_binary_is_the_argument_then_the_variable_then_beside_python_then_on
 
 
 def test_a_server_that_cannot_start_fails_the_deployment_with_its_own_words(application):
-    with pytest.raises(RuntimeError, match="unexpected argument '--bogus'"):
+    with pytest.raises(RuntimeError, match="Failed to update"):
         serve.run(app({"model": "random:tiny", "args": "--bogus"}))
+    status = serve.status().applications["default"].deployments["Replica"]
+    assert "unexpected argument '--bogus'" in status.message

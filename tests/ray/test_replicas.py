@@ -74,7 +74,7 @@ def test_a_stream_gives_the_text_of_a_whole_reply():
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_the_work(stream):
     cancelled = metric("requests_cancelled_total")
-    with closing(send("/v1/completions", {**LONG, "n": 32, "stream": stream})) as connection:
+    with closing(send("/v1/completions", {**LONG, "stream": stream})) as connection:
         if stream:
             assert connection.getresponse().readline().startswith(b"data: ")
         wait_until(lambda: metric("sequences_running"))
@@ -159,13 +159,16 @@ def test_stored_responses_and_items_are_found():
 def test_a_conversation_leaves_a_replica_that_is_full():
     prompt = fresh_text()
     home = ask("/v1/completions", {"prompt": prompt}).replica
-    body = {**LONG, "prompt": prompt, "max_tokens": 1700, "n": 16, "stream": True}
-    streams = [send("/v1/completions", body).getresponse() for _ in range(MAX_REQUESTS + 1)]
-    for stream in streams:
-        stream.close()
-    stayed = [stream.headers["x-orihon-replica"] == home for stream in streams]
-    assert stayed == [True] * MAX_REQUESTS + [False]
-    wait_until(lambda: not metric("sequences_running"))
+    [server] = actors("Replica")[home].children()
+    server.suspend()
+    try:
+        filling = [send("/v1/completions", {"prompt": prompt}) for _ in range(MAX_REQUESTS)]
+        wait_until(lambda: unread_requests(server) == MAX_REQUESTS)
+        moved = ask("/v1/completions", {"prompt": prompt})
+    finally:
+        server.resume()
+    assert moved.status == 200 and moved.replica != home
+    assert {finish(connection).replica for connection in filling} == {home}
 
 
 @pytest.mark.parametrize("victim", ["actor", "server"])
@@ -174,10 +177,10 @@ def test_a_death_fails_only_the_streams_that_had_begun_there(victim):
     home = ask("/v1/completions", {"prompt": prompt}).replica
     actor = actors("Replica")[home]
     [server] = actor.children()
-    body = {**LONG, "max_tokens": 1000, "stream": True}
-    doomed = send("/v1/completions", {**body, "prompt": prompt, "n": 32}).getresponse()
+    body = {**LONG, "stream": True}
+    doomed = send("/v1/completions", {**body, "prompt": prompt}).getresponse()
     # Being new, it goes to the replica that is idle.
-    spared = send("/v1/completions", {**body, "prompt": fresh_text()}).getresponse()
+    spared = send("/v1/completions", {**body, "prompt": fresh_text(), "n": 2}).getresponse()
     assert doomed.headers["x-orihon-replica"] == home != spared.headers["x-orihon-replica"]
 
     # Frozen, the server takes requests but cannot begin to answer them.

@@ -43,7 +43,7 @@ def test_threads_follow_the_cpus_and_arguments_are_passed_on():
 
 
 def test_replicas_follow_the_queue():
-    connections = [send("/llm/v1/completions", {**LONG, "n": 128}) for _ in range(6)]
+    connections = [send("/llm/v1/completions", LONG) for _ in range(6)]
     wait_until(lambda: len(actors("Replica")) == 2)
     for connection in connections:
         connection.close()
