@@ -196,3 +196,12 @@ def test_a_death_fails_only_the_streams_that_had_begun_there(victim):
         doomed.read()
     wait_until(lambda: len(actors("Replica").keys() - {home}) == 2)
     assert not is_alive(server) and len(processes("serve")) == 2
+
+
+def test_a_server_that_hangs_is_killed_and_its_request_retried():
+    body = {"prompt": fresh_text()}
+    home = ask("/v1/completions", body).replica
+    [server] = actors("Replica")[home].children()
+    server.suspend()
+    assert ask("/v1/completions", body).status == 200
+    assert not is_alive(server)

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import SecretStr
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from ._gateway import Gateway
 from ._replica import Replica
@@ -18,7 +17,7 @@ from ._swarm import Swarm, generate_key
 from ._worker import Worker
 
 # Serve notices a dead actor only when it checks its health.
-_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2, "health_check_timeout_s": 10}
+_HEALTH_CHECKS: dict[str, Any] = {"health_check_period_s": 2}
 # Requests must queue before the replicas, where the autoscaler counts them.
 _UNLIMITED: dict[str, Any] = {"max_ongoing_requests": 1 << 20, "ray_actor_options": {"num_cpus": 0}}
 _DRAIN_SECONDS = 300
@@ -41,7 +40,8 @@ def app(arguments: Mapping[str, Any]) -> serve.Application:
         **_UNLIMITED,
         **_HEALTH_CHECKS,
     )
-    return gateway.bind(_replicas(settings, swarm), *workers)
+    application: serve.Application = gateway.bind(_replicas(settings, swarm), *workers)
+    return application
 
 
 def _replicas(settings: Settings, swarm: Swarm | None) -> serve.Application:
@@ -57,7 +57,7 @@ def _replicas(settings: Settings, swarm: Swarm | None) -> serve.Application:
             # The other half is room for conversations to stay where they are.
             "target_ongoing_requests": settings.max_requests / 2,
         },
-        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
+        request_router_config={"request_router_class": ConversationRouter},
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         **_HEALTH_CHECKS,
     ).bind(settings, None if api_key is None else SecretStr(api_key), swarm)

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import ray
 from pydantic import SecretStr
@@ -62,6 +63,10 @@ class Process:
         """Waits until the process is ready. If it exits first, the error has its last words."""
         return await asyncio.wrap_future(self._address)
 
+    def crash(self) -> None:
+        """Kills the process, and so this actor."""
+        self._child.kill()
+
     def stop(self) -> None:
         # Serve has drained the requests by now, and there is nothing to save.
         self._is_wanted = False
@@ -86,7 +91,7 @@ class Process:
 
 
 def _resource_options(arguments: Sequence[str]) -> list[str]:
-    context = ray.get_runtime_context()
+    context: Any = ray.get_runtime_context()
     cpus = context.get_assigned_resources().get("CPU", 0)
     options = ["--threads", str(max(int(cpus), 1))]
     if not any(word.partition("=")[0] == "--device" for word in arguments):

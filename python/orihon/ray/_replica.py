@@ -18,6 +18,8 @@ _HOP_HEADERS = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-enco
 _DROPPED_FROM_REQUEST = _HOP_HEADERS | {b"content-length", b"expect"}
 # Serve's proxy adds a date of its own.
 _DROPPED_FROM_REPLY = _HOP_HEADERS | {b"date"}
+# Less than the 30 s that Serve gives a health check.
+_HUNG_AFTER = aiohttp.ClientTimeout(total=20)
 
 
 class Replica:
@@ -82,8 +84,13 @@ class Replica:
 
     async def check_health(self) -> None:
         # Any status will do: a front gives 503 until it has a chain, and a faulty server exits.
-        async with self._session.get(self._url / "health") as response:
-            has_chain = response.ok
+        try:
+            async with self._session.get(self._url / "health", timeout=_HUNG_AFTER) as response:
+                has_chain = response.ok
+        except TimeoutError:
+            # Serve would first wait for its requests, which can be retried only once it is dead.
+            self._process.crash()
+            raise RuntimeError("orihon has stopped answering") from None
         if not self._swarm or not (workers := await self._swarm.workers()):
             return
         if has_chain:

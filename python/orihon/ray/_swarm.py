@@ -45,7 +45,7 @@ class Swarm:
     async def workers(self) -> list[str]:
         """The addresses of the live workers, or none while the roster is away."""
         try:
-            return await asyncio.wait_for(self.ask("addresses"), _LOOKUP_SECONDS)
+            return list(await asyncio.wait_for(self.ask("addresses"), _LOOKUP_SECONDS))
         except TimeoutError:
             return []
 

@@ -23,7 +23,8 @@ class Worker:
             settings.model if Path(settings.model).exists() else settings.model.split("=", 1)[-1]
         )
         arguments = ["worker", model, *settings.worker_args, "--layers", layers]
-        arguments += ["--host", ray.util.get_node_ip_address(), "--port", "0"]
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
+        arguments += ["--host", host, "--port", "0"]
         while True:
             # `auto` has to see the layers of all who came before it.
             peers = await self._wait_for_turn(alone=layers == "auto")
