@@ -193,7 +193,12 @@ def test_a_result_beyond_the_context_is_refused(client):
         {"tool_choice": "required"},
         {"tools": [{"type": "function", "function": {"description": "It has no name"}}]},
         {
-            "tools": [{"type": "function", "function": NOTE | {"parameters": {"type": "large"}, "strict": True}}],
+            "tools": [
+                {
+                    "type": "function",
+                    "function": NOTE | {"parameters": {"type": "large"}, "strict": True},
+                }
+            ],
             "tool_choice": "required",
         },
     ],
