@@ -89,6 +89,8 @@ fn start_logging(as_server: bool) -> Result<()> {
         })?,
         None => Targets::new()
             .with_default(Level::WARN)
+            // It warns that the first worker knows no other.
+            .with_target("libp2p_kad", Level::ERROR)
             .with_target("orihon", if as_server { Level::INFO } else { Level::WARN }),
     };
     // Its report of a failed write would panic on the same closed stderr.

@@ -41,6 +41,9 @@ pub struct Worker {
     /// Quantise floating-point weights as they load. Fronts have to name the same type
     #[arg(long, value_name = "TYPE")]
     quantize: Option<Quantization>,
+    /// A tokenizer.json, or a folder with one, in place of the model's own
+    #[arg(long, value_name = "PATH")]
+    tokenizer: Option<PathBuf>,
     #[command(flatten)]
     swarm: SwarmOptions,
     #[command(flatten)]
@@ -106,6 +109,7 @@ impl Worker {
         let model = self.memory_limit.into_iter().fold(model, ModelBuilder::memory_limit);
         let model = self.quantize.into_iter().fold(model, ModelBuilder::quantize);
         let model = self.kv_type.into_iter().fold(model, ModelBuilder::kv_type);
+        let model = self.tokenizer.into_iter().fold(model, ModelBuilder::tokenizer);
         let model = self.swarm.swarm()?.into_iter().fold(model, ModelBuilder::swarm);
         let worker = orihon::Worker::start(model, self.layers.0, address)?;
         tracing::info!("serving layers {:?} on {}", worker.layers(), worker.address());

@@ -30,7 +30,7 @@ impl ModelBuilder {
             "the cache's type and determinism are settings of the workers, and not of their front"
         );
         require!(swarm.has_peers(), "a front needs the address of one worker at least");
-        let identity = self.identity(checkpoint, vocabulary)?;
+        let identity = self.identity(checkpoint, program, vocabulary)?;
         let options = StageOptions { memory_limit: UNBOUNDED_BYTES, ..options.clone() };
         let chain = Chain::new(swarm, identity, program, &options)?;
         Ok(Placed {
@@ -43,8 +43,14 @@ impl ModelBuilder {
         })
     }
 
-    pub(super) fn identity(&self, checkpoint: &Checkpoint, vocabulary: usize) -> Result<Identity> {
+    pub(super) fn identity(
+        &self,
+        checkpoint: &Checkpoint,
+        program: &Program,
+        vocabulary: usize,
+    ) -> Result<Identity> {
         let quantization = self.quantization.map_or("none".into(), |kind| kind.to_string());
-        Ok(Identity { digest: checkpoint.digest()?, quantization, vocabulary })
+        let pooling = program.pool().map_or("None".into(), |pool| format!("{:?}", pool.pooling));
+        Ok(Identity { digest: checkpoint.digest()?, quantization, pooling, vocabulary })
     }
 }

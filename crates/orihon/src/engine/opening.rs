@@ -105,7 +105,8 @@ impl ModelBuilder {
             let (name, settings) = (&self.name, settings.join(", "));
             tracing::info!("{name}: where a request says nothing, the model sets {settings}");
         }
-        if pinned {
+        // A front's workers may come later.
+        if pinned && !self.is_front() {
             seat.wake()?;
         }
         let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
@@ -182,6 +183,9 @@ impl ModelBuilder {
     fn log(&self, info: &ModelInfo, wanted_context: usize) {
         let ModelInfo { family, device, kv_type, .. } = info;
         let (name, context, cache_tokens) = (&self.name, info.context(), info.cache_tokens());
+        if self.is_front() {
+            return tracing::info!("opened {name} ({family}) on {device}");
+        }
         tracing::info!(
             "opened {name} ({family}, {}) on {device}; context {context} tokens, {kv_type} \
              cache for up to {cache_tokens}",

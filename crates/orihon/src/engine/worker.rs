@@ -29,7 +29,7 @@ impl Worker {
     /// Listens on `address`, joins the model's [`swarm`](ModelBuilder::swarm), and downloads and
     /// loads `layers`. With `None` it takes the least-covered layers that fit its memory.
     ///
-    /// Of the model's settings it takes the source, the device, threads, the memory limit, the
+    /// Of the model's settings it takes the source, the tokenizer, the device, threads, the memory limit, the
     /// cache's type and cap, quantisation and determinism. The others belong to the front.
     pub fn start(
         model: ModelBuilder,
@@ -46,8 +46,8 @@ impl Worker {
         let checkpoint = model.open(model.fetch(true))?;
         let (tokenizer, mut outline) =
             (Tokenizer::load(&checkpoint)?, model.architecture(&checkpoint, Some(0..0))?);
-        let identity =
-            model.identity(&checkpoint, fit_vocabulary(&mut outline.program, &tokenizer))?;
+        let vocabulary = fit_vocabulary(&mut outline.program, &tokenizer);
+        let identity = model.identity(&checkpoint, &outline.program, vocabulary)?;
         // Prefixes fill whatever they are given, and the host's memory is not ours alone.
         let is_shared = backend.device() == Device::Cpu && !ceiling.is_fixed();
         let pools = [Pool::new(backend.device(), ceiling.bytes())?, Pool::new(Device::Cpu, 0)?];

@@ -3,13 +3,11 @@
 //! It chooses its workers when it wakes. If one is lost it gives up all, and the engine wakes it
 //! again. Those before the lost one would have to compute everything again in any case.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::mpsc::{self, Receiver};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
-
-use libp2p::PeerId;
 
 use super::directory::{Directory, Known};
 use super::link::{Link, News};
@@ -49,7 +47,8 @@ pub struct Chain {
     reserved: Counts,
     /// Why the links are of no more use.
     loss: Option<Error>,
-    shunned: HashMap<PeerId, Instant>,
+    /// The links that have not yet answered a request for blocks.
+    asked: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -69,13 +68,9 @@ struct Flight {
 }
 
 impl Wanted {
-    fn route(
-        &self,
-        directory: &Directory,
-        is_welcome: impl Fn(&Known) -> bool,
-    ) -> Result<Vec<(Known, Offer)>> {
+    fn route(&self, directory: &Directory) -> Result<Vec<(Known, Offer)>> {
         let (mut workers, mut spans) = (Vec::new(), Vec::new());
-        for known in directory.workers().into_iter().filter(is_welcome) {
+        for known in directory.welcome_workers() {
             if let Some(Card { identity, layers: Some(layers), offer: Some(offer) }) =
                 known.card.clone()
                 && identity == self.identity
@@ -154,21 +149,18 @@ impl Chain {
             blocks: Counts::NONE,
             reserved: Counts::NONE,
             loss: None,
-            shunned: HashMap::new(),
+            asked: Vec::new(),
         })
     }
 
     /// Tells from any thread why there is no chain to be had now.
     pub fn outage(&self) -> impl Fn() -> Option<Error> + use<> {
         let (wanted, directory) = (self.wanted.clone(), self.node.shared.directory.clone());
-        move || wanted.route(&directory, |_| true).err()
+        move || wanted.route(&directory).err()
     }
 
     fn connect(&mut self) -> Result<()> {
-        self.shunned.retain(|_, since| since.elapsed() < STUCK);
-        let route = self
-            .wanted
-            .route(&self.node.shared.directory, |known| !self.shunned.contains_key(&known.peer))?;
+        let route = self.wanted.route(&self.node.shared.directory)?;
         let (sender, news) = mpsc::channel();
         (self.news, self.epoch, self.reserved, self.loss) =
             (news, self.epoch + 1, Counts::NONE, None);
@@ -188,14 +180,15 @@ impl Chain {
             self.links.clear();
             return Err(loss);
         }
-        self.size_steps(&route);
+        (self.limits, self.room) = self.sized_for(&route);
         let names = Vec::from_iter(route.iter().map(|(known, _)| &*known.address));
         tracing::info!("the chain is {}", names.join(", "));
         Ok(())
     }
 
-    /// There are enough steps in flight to keep each worker busy while others are on the wire.
-    fn size_steps(&mut self, route: &[(Known, Offer)]) {
+    /// The limits, and the room for a cache. There are enough steps in flight to keep each worker
+    /// busy while others are on the wire.
+    fn sized_for(&self, route: &[(Known, Offer)]) -> (Limits, usize) {
         let least =
             |of: fn(&Offer) -> usize| route.iter().map(|(_, offer)| of(offer)).min().unwrap_or(1);
         let slowest = route.iter().map(|(_, offer)| offer.step_time).max().unwrap_or_default();
@@ -206,7 +199,7 @@ impl Chain {
             least(|offer| offer.step_rows).min(MAX_STEP_ROWS).max(self.wanted.least_rows);
         let step_entries = least(|offer| offer.step_entries).min(step_rows);
         let steps_in_flight = (route.len() + more).min(MAX_STEPS_IN_FLIGHT);
-        self.limits = Limits { step_rows, step_entries, steps_in_flight, ..self.limits };
+        let limits = Limits { step_rows, step_entries, steps_in_flight, ..self.limits };
         let context = least(|offer| offer.context).min(self.limits.context);
         // A worker's own blocks may be smaller, and the last of ours then does not fit.
         let context =
@@ -214,14 +207,14 @@ impl Chain {
         let shared = self
             .needs
             .evenly(least(|offer| offer.cache_tokens).min(u32::MAX as usize) / BLOCK_TOKENS);
-        self.room =
-            self.needs.cache_bytes(self.needs.for_sequence(context, self.limits).max(shared));
+        (limits, self.needs.cache_bytes(self.needs.for_sequence(context, limits).max(shared)))
     }
 
     /// Whether all workers now hold these blocks.
     fn reserve(&mut self, blocks: Counts, moves: &[Move]) -> bool {
         let mut ask = |blocks: Counts, moves: &[Move]| {
             let blocks = Vec::from_iter(blocks.iter().take(self.needs.layouts.len()));
+            self.asked = (0..self.links.len()).collect();
             for place in 0..self.links.len() {
                 self.send(place, Request::Resize { blocks: blocks.clone(), moves: moves.into() });
             }
@@ -261,16 +254,16 @@ impl Chain {
     fn receive_from(&mut self, first: usize) -> Option<bool> {
         let Ok((place, reply)) = self.news.recv_timeout(STUCK) else {
             let oldest = self.flights.iter().find(|flight| flight.outcomes.is_none());
-            self.shun(
-                oldest.map_or(0, |flight| flight.place),
-                &format!("it has been stuck for {STUCK:?}"),
-            );
+            let place = oldest.map(|flight| flight.place).or(self.asked.first().copied());
+            self.shun(place.unwrap_or(0), &format!("it has been stuck for {STUCK:?}"));
             return None;
         };
         match reply {
             _ if place < first => {}
-            Ok(Reply::Resized) => return Some(true),
-            Ok(Reply::Full) => return Some(false),
+            Ok(verdict @ (Reply::Resized | Reply::Full)) => {
+                self.asked.retain(|&other| other != place);
+                return Some(verdict == Reply::Resized);
+            }
             Ok(Reply::Done(outcomes)) => self.take(place, outcomes),
             Ok(Reply::Missing) => self.lose(place, "it no longer has the session"),
             Ok(Reply::Failed(cause)) => self.fail_step(place, &cause),
@@ -314,7 +307,7 @@ impl Chain {
     }
 
     fn shun(&mut self, place: usize, cause: &str) {
-        self.shunned.insert(self.links[place].worker.peer, Instant::now());
+        self.node.shared.directory.shun(self.links[place].worker.peer, STUCK);
         self.lose(place, cause);
     }
 
@@ -351,8 +344,14 @@ impl Stage for Chain {
         }
     }
 
+    /// Of its chain, or else of the one that it would take now.
     fn distant_room(&self) -> usize {
-        self.room
+        let answers = |link: &Link| link.worker.alive.has_changed().is_ok();
+        if !self.links.is_empty() && self.links.iter().all(answers) {
+            return self.room;
+        }
+        let route = self.wanted.route(&self.node.shared.directory);
+        route.map_or(usize::MAX, |route| self.sized_for(&route).1)
     }
 
     fn claim(&mut self, blocks: Counts) -> Result<()> {

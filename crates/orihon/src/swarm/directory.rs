@@ -25,6 +25,8 @@ struct Entries {
     workers: BTreeMap<PeerId, Known>,
     /// Why an address is of no use, as last logged.
     complaints: BTreeMap<String, String>,
+    /// Workers that answer but are not to be used, each until when.
+    shunned: BTreeMap<PeerId, Instant>,
 }
 
 /// A worker that answers.
@@ -43,6 +45,17 @@ pub struct Known {
 impl Directory {
     pub fn workers(&self) -> Vec<Known> {
         lock(&self.0).workers.values().cloned().collect()
+    }
+
+    /// Those that are not shunned.
+    pub fn welcome_workers(&self) -> Vec<Known> {
+        let Entries { workers, shunned, .. } = &mut *lock(&self.0);
+        shunned.retain(|_, until| Instant::now() < *until);
+        workers.values().filter(|known| !shunned.contains_key(&known.peer)).cloned().collect()
+    }
+
+    pub fn shun(&self, peer: PeerId, time: Duration) {
+        lock(&self.0).shunned.insert(peer, Instant::now() + time);
     }
 
     /// Each as an address and its problem.

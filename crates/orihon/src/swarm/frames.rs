@@ -25,7 +25,8 @@ async fn within<T>(
 ) -> Result<T, Broken> {
     let outcome = timeout(patience, work).await;
     let outcome = outcome.map_err(|_| Broken::Gone(format!("it was silent for {patience:?}")))?;
-    outcome.map_err(|error| Broken::Gone(format!("its connection broke: {error}")))
+    let outcome = outcome.inspect_err(|error| tracing::debug!("{error}"));
+    outcome.map_err(|_| Broken::Gone("its connection broke".into()))
 }
 
 pub async fn read<T: DeserializeOwned>(

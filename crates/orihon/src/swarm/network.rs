@@ -22,6 +22,7 @@ use super::directory::SILENCE;
 use super::node::{CARDS, Command, HANDSHAKE_TIME, SEARCH_PERIOD, Shared};
 use super::wire::{Card, Identity};
 use crate::Error;
+use crate::lock::lock;
 
 const KADEMLIA: StreamProtocol = StreamProtocol::new("/orihon/kad");
 /// How long an address that does not answer is still tried, so that a partition can heal.
@@ -241,7 +242,10 @@ impl Network {
                 if let Ok(Ok(stream)) =
                     timeout(SILENCE, shared.control.open_stream(peer, CARDS)).await
                 {
-                    let judge = |card: &Card| shared.identity.as_ref()?.objection(&card.identity);
+                    let judge = |card: &Card| {
+                        let announced = || Some(lock(&shared.card).clone()?.identity);
+                        shared.identity.clone().or_else(announced)?.objection(&card.identity)
+                    };
                     shared.directory.watch(peer, name, stream, judge).await;
                 }
                 _ = shared.commands.send(Command::Unwatched(peer));

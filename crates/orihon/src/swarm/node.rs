@@ -27,7 +27,7 @@ pub const SESSIONS: StreamProtocol = StreamProtocol::new("/orihon/session");
 /// Between two searches for members, and two tries at a peer that was named.
 pub const SEARCH_PERIOD: Duration = Duration::from_secs(2);
 pub const HANDSHAKE_TIME: Duration = Duration::from_secs(5);
-const WRONG_KEY: &str = "has another swarm key, or is no worker";
+const WRONG_KEY: &str = "has another swarm key, is frozen, or is no worker";
 
 pub struct Node {
     pub address: Option<SocketAddr>,

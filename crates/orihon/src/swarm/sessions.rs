@@ -6,13 +6,17 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::wire::Frame;
+use super::wire::{Frame, Request};
 use crate::backend::Part;
 use crate::ops::{Counts, Move, Step};
 use crate::{Error, ErrorKind, Result};
 
 /// After this long without a step, a session's cache goes to whoever needs it.
 const IDLE: Duration = Duration::from_secs(10);
+/// A session that has been refused for this long, with no step, cannot go on within its share.
+const STARVING: Duration = Duration::from_secs(1);
+/// It then has the cache for this long, which is less than the others wait for a chain.
+const TURN: Duration = Duration::from_secs(25);
 
 /// The number of a stream.
 pub type Key = u64;
@@ -22,6 +26,8 @@ pub struct Sessions {
     /// The cache groups of the whole model.
     groups: usize,
     all: BTreeMap<Key, Session>,
+    /// The session that was last allowed beyond its share, and since when.
+    turn: Option<(Key, Instant)>,
 }
 
 struct Session {
@@ -30,9 +36,15 @@ struct Session {
     /// For each group of the whole model. Those that are not here stay empty.
     tables: Vec<Vec<u32>>,
     used_at: Instant,
+    /// Of its first refusal since its last step.
+    refused_at: Option<Instant>,
 }
 
 impl Session {
+    fn is_busy(&self) -> bool {
+        self.used_at.elapsed() < IDLE
+    }
+
     fn blocks(&self) -> Counts {
         self.tables.iter().map(Vec::len).collect()
     }
@@ -40,7 +52,7 @@ impl Session {
 
 impl Sessions {
     pub fn new(part: Part, groups: usize) -> Self {
-        Self { part, groups, all: BTreeMap::new() }
+        Self { part, groups, all: BTreeMap::new(), turn: None }
     }
 
     /// Whether it has the state that the frame goes on from.
@@ -48,12 +60,15 @@ impl Sessions {
         let named = (frame.session, frame.epoch, frame.position);
         if frame.position == 0 {
             let tables = vec![Vec::new(); self.groups];
-            self.all.entry(key).or_insert(Session { next: named, tables, used_at: Instant::now() });
+            let (next, used_at) = (named, Instant::now());
+            self.all.entry(key).or_insert(Session { next, tables, used_at, refused_at: None });
         }
-        let session = self.all.get_mut(&key).filter(|session| session.next == named);
-        session
-            .map(|session| (session.next.2, session.used_at) = (named.2 + 1, Instant::now()))
-            .is_some()
+        let Some(session) = self.all.get_mut(&key).filter(|session| session.next == named) else {
+            return false;
+        };
+        (session.next.2, session.used_at) = (named.2 + 1, Instant::now());
+        session.refused_at.take_if(|_| matches!(frame.request, Request::Step(_)));
+        true
     }
 
     pub fn close(&mut self, key: Key) -> Result<()> {
@@ -75,6 +90,8 @@ impl Sessions {
         );
         let moves = Vec::from_iter(moves.iter().filter(is_here));
         if !wanted.within(before) && !self.grow(key, wanted.max(before))? {
+            let session = self.all.get_mut(&key).expect("it is admitted");
+            session.refused_at.get_or_insert_with(Instant::now);
             return Ok(false);
         }
         let tables = &mut self.all.get_mut(&key).expect("it is admitted").tables;
@@ -114,19 +131,31 @@ impl Sessions {
         bytes.filter(|&bytes| bytes <= limits.cache_bytes)
     }
 
-    /// Busy fronts have equal shares. One that is alone may take all, and loses it when another comes.
+    /// Whose turn it is to have more than its share, which may now be that of `asking`.
+    fn favoured(&mut self, asking: Key) -> Option<Key> {
+        let lasts = |&(key, since): &(Key, Instant)| {
+            since.elapsed() < TURN && self.all.get(&key).is_some_and(Session::is_busy)
+        };
+        let starves = self.all[&asking].refused_at.is_some_and(|at| at.elapsed() >= STARVING);
+        self.turn = self.turn.filter(lasts).or(starves.then(|| (asking, Instant::now())));
+        self.turn.map(|(key, _)| key)
+    }
+
+    /// Busy fronts have equal shares. One that is alone may take all, and loses it when another
+    /// comes. Those that need more than their shares take turns.
     fn grow(&mut self, key: Key, wanted: Counts) -> Result<bool> {
-        let is_busy = |session: &Session| session.used_at.elapsed() < IDLE;
-        let share = self.part.stage.limits().cache_bytes
-            / self.all.values().filter(|s| is_busy(s)).count().max(1);
+        let (favoured, busy) = (self.favoured(key), self.all.values().filter(|s| s.is_busy()));
+        let share = self.part.stage.limits().cache_bytes / busy.count().max(1);
         let is_fair =
             |sessions: &Self, blocks| sessions.bytes(blocks).is_some_and(|bytes| bytes <= share);
-        if !is_fair(self, wanted) {
+        let has_turn = favoured == Some(key);
+        if !(is_fair(self, wanted) || has_turn && self.bytes(wanted).is_some()) {
             return Ok(false);
         }
         while self.bytes(self.total(Some(key)).plus(wanted)).is_none() {
             let yielding = self.all.iter().filter(|(other, session)| {
-                **other != key && !(is_busy(session) && is_fair(self, session.blocks()))
+                let is_entitled = !has_turn && session.is_busy() && is_fair(self, session.blocks());
+                **other != key && Some(**other) != favoured && !is_entitled
             });
             let Some((&oldest, _)) = yielding.min_by_key(|(_, session)| session.used_at) else {
                 return Ok(false);

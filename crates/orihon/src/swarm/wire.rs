@@ -20,6 +20,7 @@ pub const BLOCK_TOKENS: usize = 64;
 pub struct Identity {
     pub digest: [u8; 32],
     pub quantization: String,
+    pub pooling: String,
     pub vocabulary: usize,
 }
 
@@ -79,11 +80,13 @@ pub enum Reply {
 impl Identity {
     /// How a worker's differs from this one, if it does.
     pub fn objection(&self, other: &Self) -> Option<String> {
-        let Self { digest, quantization, vocabulary } = other;
+        let Self { digest, quantization, pooling, vocabulary } = other;
         if *digest != self.digest {
             Some("has other weights, or another config".into())
         } else if *quantization != self.quantization {
             Some(format!("has the quantisation {quantization:?}, and not {:?}", self.quantization))
+        } else if *pooling != self.pooling {
+            Some(format!("has the pooling {pooling:?}, and not {:?}", self.pooling))
         } else {
             let problem = || format!("has {vocabulary} tokens, and not {}", self.vocabulary);
             (*vocabulary != self.vocabulary).then(problem)

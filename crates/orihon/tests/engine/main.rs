@@ -11,12 +11,32 @@ mod split;
 #[cfg(feature = "swarm")]
 mod swarm;
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use orihon::{Answer, Device, Event, Model, ModelBuilder, Request, Summary, Token};
 
 fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures").join(name)
+}
+
+/// A copy of a fixture's folder, with some words of one file replaced.
+fn edited(name: &str, file: &str, [old, new]: [&str; 2]) -> tempfile::TempDir {
+    fn copy(from: &Path, to: &Path) {
+        fs::create_dir_all(to).unwrap();
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            match (entry.path(), to.join(entry.file_name())) {
+                (from, to) if from.is_dir() => copy(&from, &to),
+                (from, to) => fs::write(to, fs::read(from).unwrap()).unwrap(),
+            }
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    copy(&fixture(name), folder.path());
+    let text = fs::read_to_string(folder.path().join(file)).unwrap();
+    assert!(text.contains(old));
+    fs::write(folder.path().join(file), text.replace(old, new)).unwrap();
+    folder
 }
 
 fn named(name: &str) -> ModelBuilder {

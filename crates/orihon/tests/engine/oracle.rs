@@ -6,7 +6,7 @@ use std::path::Path;
 use orihon::{Device, Engine, KvType, Model, Quantization, Request, Token};
 use serde::Deserialize;
 
-use super::{Whole, exactly, fixture, named, on_cpu};
+use super::{Whole, edited, exactly, fixture, named, on_cpu};
 
 /// A GGUF file is llama.cpp's conversion of the folder of the same name.
 #[rustfmt::skip]
@@ -101,12 +101,7 @@ fn long_prompt_error(device: Device) -> f32 {
     }
     let long: Long =
         serde_json::from_slice(&fs::read(fixture("llama-long.json")).unwrap()).unwrap();
-    let folder = tempfile::tempdir().unwrap();
-    for file in fs::read_dir(fixture("llama")).unwrap().map(Result::unwrap) {
-        fs::write(folder.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
-    }
-    let config = folder.path().join("config.json");
-    fs::write(&config, fs::read_to_string(&config).unwrap().replace(": 2048", ": 16384")).unwrap();
+    let folder = edited("llama", "config.json", [": 2048", ": 16384"]);
     let model = Model::builder(folder.path().to_str().unwrap()).device(device).load().unwrap();
     let prompt = Vec::from_iter((0..16_000).map(|index| 3 + (index * index / 7 + index) % 400));
     let scored = Whole::of(&model, &Request::tokens(prompt).max_tokens(0).prompt_logprobs(20));

@@ -10,24 +10,25 @@ use orihon::{
 };
 
 use crate::split::{FAMILIES, crowd};
-use crate::{Whole, exactly, named, on_cpu, prompt};
+use crate::{Whole, edited, exactly, named, on_cpu, prompt};
 
 /// Each worker knows only the one before it, and a front only the last.
 struct Rig {
-    name: &'static str,
+    name: String,
     key: SwarmKey,
     workers: Vec<Worker>,
 }
 
 impl Rig {
-    fn new(name: &'static str, spans: &[Range<usize>]) -> Self {
-        let mut rig = Self { name, key: SwarmKey::generate().unwrap(), workers: Vec::new() };
+    fn new(name: &str, spans: &[Range<usize>]) -> Self {
+        let key = SwarmKey::generate().unwrap();
+        let mut rig = Self { name: name.into(), key, workers: Vec::new() };
         spans.iter().for_each(|span| rig.add(Some(span.clone()), |model| model));
         rig
     }
 
     /// Cut after the first layer.
-    fn halves(name: &'static str) -> Self {
+    fn halves(name: &str) -> Self {
         Self::new(name, &[0..1, 1..internal::describe(&named(name)).unwrap().layers])
     }
 
@@ -42,16 +43,16 @@ impl Rig {
         layers: Option<Range<usize>>,
         change: impl FnOnce(ModelBuilder) -> ModelBuilder,
     ) {
-        let model = change(on_cpu(self.name).threads(1).swarm(self.swarm()));
+        let model = change(on_cpu(&self.name).threads(1).swarm(self.swarm()));
         self.workers.push(Worker::start(model, layers, ([127, 0, 0, 1], 0).into()).unwrap());
     }
 
     fn front(&self) -> ModelBuilder {
-        on_cpu(self.name).swarm(self.swarm())
+        on_cpu(&self.name).swarm(self.swarm())
     }
 
     fn alone(&self) -> Model {
-        on_cpu(self.name).threads(1).load().unwrap()
+        on_cpu(&self.name).threads(1).load().unwrap()
     }
 }
 
@@ -175,6 +176,53 @@ fn fronts_that_outgrow_a_worker_together_all_finish_with_their_own_tokens() {
     });
 }
 
+/// `llama` keeps 512 bytes for a token, and a worker's cache comes in slabs of 2 MiB.
+fn long_llama() -> (tempfile::TempDir, Rig) {
+    let folder = edited("llama", "config.json", [": 2048", ": 16384"]);
+    let rig = Rig::new(folder.path().to_str().unwrap(), &[]);
+    (folder, rig)
+}
+
+#[test]
+fn fronts_whose_answers_each_need_most_of_a_worker_take_turns() {
+    let (_folder, mut rig) = long_llama();
+    rig.add(None, |model| model.cache_cap(4 << 20));
+    let fronts = [(); 2].map(|()| rig.front().load().unwrap());
+    let request = exactly(prompt(1, 4000), 200).seed(1);
+    assert_eq!(fronts[0].info().cache_tokens(), 8192);
+    let answers = fronts.each_ref().map(|front| front.generate(&request).unwrap());
+    let expected = Whole::of(&rig.alone(), &request).tokens;
+    assert_eq!(answers.map(|answer| Whole::read(answer).tokens), [expected.clone(), expected]);
+}
+
+#[test]
+fn the_context_follows_the_workers_and_a_job_that_no_longer_fits_is_told_so() {
+    let (_folder, mut rig) = long_llama();
+    rig.add(None, |model| model.cache_cap(4 << 20));
+    let engine = Engine::builder().device(Device::Cpu).build().unwrap();
+    let front = engine.open(named(&rig.name).swarm(rig.swarm()).pinned(true)).unwrap();
+    eventually("it knows the room before it wakes", || front.info().context() == 8192);
+    let mut answer = front.generate(&exactly(prompt(1, 4100), 4000)).unwrap();
+    answer.next().unwrap().unwrap();
+    for cap in [2 << 20, 6 << 20] {
+        rig.add(Some(0..2), |model| model.cache_cap(cap));
+        rig.workers.remove(0);
+        if let Some(last) = answer.by_ref().last() {
+            assert!(last.unwrap_err().to_string().contains("a worker has room for 2.0 MiB"));
+        }
+        eventually("it follows", || front.info().context() == cap / 512);
+    }
+}
+
+#[test]
+fn a_worker_that_pools_in_another_way_is_refused() {
+    let rig = Rig::halves("bert");
+    let folder = edited("bert", "1_Pooling/config.json", ["mean", "cls"]);
+    let model = named(folder.path().to_str().unwrap()).swarm(rig.swarm());
+    let front = Engine::builder().device(Device::Cpu).build().unwrap().open(model).unwrap();
+    eventually("it says why", || front.fault().unwrap().to_string().contains("has the pooling"));
+}
+
 #[test]
 fn workers_that_do_not_belong_are_refused_with_the_reason() {
     let rig = Rig::halves("llama");
@@ -194,13 +242,13 @@ fn workers_that_do_not_belong_are_refused_with_the_reason() {
 #[test]
 fn a_worker_takes_the_layers_that_are_missing() {
     let mut rig = Rig::new("gemma3_text", &[]);
-    let layers = internal::describe(&named(rig.name)).unwrap().layers;
+    let layers = internal::describe(&named(&rig.name)).unwrap().layers;
     rig.add(Some(0..1), |model| model);
     let front = Engine::builder()
         .device(Device::Cpu)
         .build()
         .unwrap()
-        .open(named(rig.name).swarm(rig.swarm()))
+        .open(named(&rig.name).swarm(rig.swarm()))
         .unwrap();
     let lack = format!("no worker has layers 1..{layers}");
     eventually(&lack, || front.fault().unwrap().to_string().starts_with(&lack));

@@ -18,7 +18,8 @@ use crate::lock::lock;
 use crate::memory::Bytes;
 use crate::{Error, Result};
 
-const REPORT_BYTES: u64 = 1 << 30;
+const REPORT_BYTES: u64 = 256 << 20;
+const SHA256_DIGITS: usize = 64;
 
 pub struct Pieces {
     pub data: PathBuf,
@@ -31,16 +32,27 @@ pub struct Pieces {
     present: Mutex<Vec<Range<u64>>>,
 }
 
+fn paths(snapshot: &Snapshot, etag: &str) -> [PathBuf; 2] {
+    ["pieces", "ranges"].map(|kind| snapshot.blob(&format!("{etag}.{kind}")))
+}
+
+/// Once the whole file is there. Mostly there are none.
+pub fn discard(snapshot: &Snapshot, etag: &str) {
+    paths(snapshot, etag).iter().for_each(|path| _ = fs::remove_file(path));
+}
+
 impl Pieces {
     /// `None` unless the hub gives the file's size and digest.
     pub fn open(client: &Client, snapshot: &Snapshot, name: &str) -> Result<Option<Self>> {
         let commit = snapshot.commit.clone();
         let description = retrying(|| 0, || client.describe(&commit, name))?;
-        let Some((size, sha256)) = description.size.zip(description.sha256) else {
+        // A mirror gives the digest as a plain etag.
+        let Some(size) = description.size.filter(|_| description.etag.len() == SHA256_DIGITS)
+        else {
+            tracing::warn!("the hub gives no size or digest for {name}, so all of it is needed");
             return Ok(None);
         };
-        let [data, list] =
-            ["pieces", "ranges"].map(|kind| snapshot.blob(&format!("{}.{kind}", description.etag)));
+        let ([data, list], sha256) = (paths(snapshot, &description.etag), description.etag);
         if !data.metadata().is_ok_and(|metadata| metadata.len() == size) {
             // A list may have outlived its data.
             writing(&list, || File::create(&list))?;

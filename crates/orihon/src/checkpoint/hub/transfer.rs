@@ -66,6 +66,7 @@ pub fn fetch(client: &Client, snapshot: &Snapshot, name: &str, progress: Progres
             retrying(|| size_of_file(partial), || transfer.append_rest())?;
             transfer.verify()?;
             writing(&blob, || fs::rename(partial, &blob))?;
+            super::pieces::discard(snapshot, etag);
         }
         let size = size_of_file(&blob);
         progress(&Download { file: name.into(), done_bytes: size, total_bytes: Some(size) });

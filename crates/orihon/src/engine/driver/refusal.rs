@@ -49,7 +49,7 @@ impl Worker {
         for tenant in &self.tenants {
             let (pinned, own) = self.fixed_bytes(tenant);
             let room = self.commons.ceiling.highest().saturating_sub(pinned + own);
-            tenant.allowance.0.store(room.min(tenant.distant_room), Ordering::Relaxed);
+            tenant.allowance.0.store(room.min(tenant.distant_room()), Ordering::Relaxed);
         }
     }
 
@@ -72,6 +72,12 @@ impl Worker {
             State::Awake => tenant.footprint().cache_bytes + tenant.refused.unwrap_or(0),
             _ => tenant.floor_bytes(),
         };
+        let (name, needed, room) = (&tenant.terms.name, Bytes(cache_bytes), tenant.distant_room());
+        if cache_bytes > room {
+            let room = Bytes(room);
+            let cause = format!("{name} needs {needed} of cache, and a worker has room for {room}");
+            return Err(Error::out_of_memory(cause));
+        }
         self.check_room(tenant, cache_bytes, self.commons.ceiling.bytes())
     }
 

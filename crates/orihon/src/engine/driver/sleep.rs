@@ -162,9 +162,8 @@ impl Worker {
                 tenant.tenure_end = tenant.used_at + (TENURE * took).max(patience / 10);
                 tenant.productive_since = None;
                 tenant.terms.calibration = None;
-                let (limits, room) = (tenant.stage().limits(), tenant.stage().distant_room());
+                let limits = tenant.stage().limits();
                 tenant.scheduler.set_limits(limits);
-                tenant.distant_room = room;
                 self.update_allowances();
                 Ok(())
             }

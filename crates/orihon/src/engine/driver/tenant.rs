@@ -55,8 +55,6 @@ pub struct Tenant {
     pub modest_wakers: Vec<Reply<bool>>,
     pub sleepers: Vec<Reply<()>>,
     pub closed: bool,
-    /// As the stage last said.
-    pub distant_room: usize,
     /// How often it has started over since its last token.
     losses: u32,
 
@@ -99,7 +97,6 @@ impl Tenant {
             modest_wakers: Vec::new(),
             sleepers: Vec::new(),
             closed: false,
-            distant_room: usize::MAX,
             losses: 0,
             device_time: Duration::ZERO,
             used_at: now,
@@ -119,6 +116,10 @@ impl Tenant {
 
     pub fn footprint(&self) -> Footprint {
         self.stage.as_ref().map_or(self.parting, |stage| stage.footprint())
+    }
+
+    pub fn distant_room(&self) -> usize {
+        self.stage.as_ref().map_or(usize::MAX, |stage| stage.distant_room())
     }
 
     pub fn report(&self) -> ModelMemory {
@@ -273,6 +274,8 @@ impl Tenant {
 
 impl Drop for Tenant {
     fn drop(&mut self) {
-        _ = self.helper.take().map(JoinHandle::join);
+        // One that holds nothing here may be waiting for workers, and gives up by itself.
+        let holds_memory = self.needs.weight_bytes > 0;
+        _ = self.helper.take().filter(|_| holds_memory).map(JoinHandle::join);
     }
 }

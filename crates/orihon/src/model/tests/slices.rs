@@ -67,6 +67,9 @@ fn only_the_wanted_layers_are_downloaded_and_only_once_even_if_connections_break
     hub.state().ignores_ranges = true;
     let refusal = build(&hub.open_in_pieces("org/model").unwrap()).unwrap_err();
     assert!(refusal.to_string().contains("orihon pull"), "{refusal}");
+    build(&hub.open("org/model", &|_| {}).unwrap()).unwrap();
+    let blobs = std::fs::read_dir(hub.cached("blobs")).unwrap();
+    assert!(blobs.flatten().all(|blob| blob.path().extension().is_none()), "pieces are left");
 }
 
 #[test]
