@@ -24,7 +24,8 @@ fn a_slice_from_the_hub_is_that_of_the_whole_file_for_every_fixture() {
         let name = entry.file_name().into_string().unwrap();
         let is_gguf = name.ends_with(".gguf");
         let has_modules = entry.path().join("modules.json").exists();
-        if !(is_gguf || entry.path().join("config.json").exists()) || has_modules {
+        let is_incomplete = ["bert_reranker.gguf", "gemma3_text.gguf"].contains(&&*name);
+        if !(is_gguf || entry.path().join("config.json").exists()) || has_modules || is_incomplete {
             continue;
         }
         let local = open(entry.path()).unwrap();
@@ -67,6 +68,7 @@ fn only_the_wanted_layers_are_downloaded_and_only_once_even_if_connections_break
     hub.state().ignores_ranges = true;
     let refusal = build(&hub.open_in_pieces("org/model").unwrap()).unwrap_err();
     assert!(refusal.to_string().contains("orihon pull"), "{refusal}");
+    hub.state().piece = None;
     build(&hub.open("org/model", &|_| {}).unwrap()).unwrap();
     let blobs = std::fs::read_dir(hub.cached("blobs")).unwrap();
     assert!(blobs.flatten().all(|blob| blob.path().extension().is_none()), "pieces are left");

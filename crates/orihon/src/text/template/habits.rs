@@ -12,12 +12,19 @@ const TOOL: &str = "probe_tool";
 #[derive(Debug, Clone, Copy)]
 pub struct Habits {
     pub knows_developer: bool,
-    pub shows_system: bool,
-    pub shows_later_system: bool,
-    pub takes_same_role_twice: bool,
+    pub turns: TurnHabits,
+    /// With tools it may be another template altogether.
+    pub turns_with_tools: TurnHabits,
     pub lists_tools: bool,
     /// `None` if it leaves out calls or their results.
     pub calls: Option<CallHabits>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct TurnHabits {
+    pub shows_system: bool,
+    pub shows_later_system: bool,
+    pub takes_same_role_twice: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -46,14 +53,21 @@ impl Habits {
         let [system, reply, second] =
             [("system", "rule_word"), ("assistant", "b"), ("user", "second_word")]
                 .map(|(role, content)| turn(role, content));
-        // Nothing can be learnt of one that shows no messages at all.
-        let is_opaque = !probe.shows(&[&user], false, &["first_word"]);
-        let shows = |messages: &[&Value], word| is_opaque || probe.shows(messages, false, &[word]);
+        let [turns, turns_with_tools] = [false, true].map(|with_tools| {
+            // Nothing can be learnt of one that shows no messages at all.
+            let is_opaque = !probe.shows(&[&user], with_tools, &["first_word"]);
+            let shows =
+                |messages: &[&Value], word| is_opaque || probe.shows(messages, with_tools, &[word]);
+            TurnHabits {
+                shows_system: shows(&[&system, &user], "rule_word"),
+                shows_later_system: shows(&[&user, &reply, &system, &second], "rule_word"),
+                takes_same_role_twice: shows(&[&user, &second], "second_word"),
+            }
+        });
         Self {
             knows_developer: ["'developer'", "\"developer\""].iter().any(|s| source.contains(s)),
-            shows_system: shows(&[&system, &user], "rule_word"),
-            shows_later_system: shows(&[&user, &reply, &system, &second], "rule_word"),
-            takes_same_role_twice: shows(&[&user, &second], "second_word"),
+            turns,
+            turns_with_tools,
             lists_tools: probe.shows(&[&user], true, &["purpose_word"]),
             calls: [(false, false), (true, false), (false, true), (true, true)]
                 .into_iter()

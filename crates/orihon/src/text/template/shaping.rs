@@ -11,6 +11,9 @@ use crate::text::{Message, Role, Signature};
 impl Habits {
     /// Without what fails in this conversation, though it works in a shorter one.
     pub fn within(mut self, messages: &[Message], has_tools: bool) -> Self {
+        if has_tools && self.lists_tools {
+            self.turns = self.turns_with_tools;
+        }
         let Some(calls) = self.calls else { return self };
         let rounds = messages.iter().filter(|message| !message.calls.is_empty()).count();
         if (rounds > 1 && !calls.shows_second_round)
@@ -20,7 +23,7 @@ impl Habits {
         } else if !calls.shows_system_at_result
             && messages.last().is_some_and(|last| last.role == Role::Tool)
         {
-            self.shows_system = false;
+            self.turns.shows_system = false;
         }
         self
     }
@@ -42,8 +45,11 @@ impl Habits {
         let mut shaped: Vec<Message> = Vec::with_capacity(messages.len());
         for mut message in messages {
             let mut joins = shaped.last().is_some_and(|last| self.joins(last, &message));
-            let is_shown =
-                if shaped.is_empty() { self.shows_system } else { self.shows_later_system };
+            let is_shown = if shaped.is_empty() {
+                self.turns.shows_system
+            } else {
+                self.turns.shows_later_system
+            };
             if message.instructs() && !joins && !is_shown {
                 message.role = Role::User;
                 joins = shaped.last().is_some_and(|last| self.joins(last, &message));
@@ -64,9 +70,9 @@ impl Habits {
 
     fn joins(&self, last: &Message, next: &Message) -> bool {
         match (last.role, next.role) {
-            _ if last.instructs() && next.instructs() => !self.shows_later_system,
+            _ if last.instructs() && next.instructs() => !self.turns.shows_later_system,
             (Role::User, Role::User) | (Role::Assistant, Role::Assistant) => {
-                !self.takes_same_role_twice
+                !self.turns.takes_same_role_twice
             }
             (Role::Tool, Role::User) => {
                 self.calls.is_some_and(|habits| !habits.takes_user_after_result)
