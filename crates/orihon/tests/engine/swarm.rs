@@ -198,17 +198,20 @@ fn fronts_whose_answers_each_need_most_of_a_worker_take_turns() {
 #[test]
 fn the_context_follows_the_workers_and_a_job_that_no_longer_fits_is_told_so() {
     let (_folder, mut rig) = long_llama();
-    rig.add(None, |model| model.cache_cap(4 << 20));
+    // It is in no chain, and only keeps the front in touch.
+    rig.add(Some(0..1), |model| model);
     let engine = Engine::builder().device(Device::Cpu).build().unwrap();
     let front = engine.open(named(&rig.name).swarm(rig.swarm()).pinned(true)).unwrap();
+    rig.add(Some(0..2), |model| model.cache_cap(4 << 20));
     eventually("it knows the room before it wakes", || front.info().context() == 8192);
     let mut answer = front.generate(&exactly(prompt(1, 4100), 4000)).unwrap();
     answer.next().unwrap().unwrap();
     for cap in [2 << 20, 6 << 20] {
+        rig.workers.pop();
         rig.add(Some(0..2), |model| model.cache_cap(cap));
-        rig.workers.remove(0);
         if let Some(last) = answer.by_ref().last() {
-            assert!(last.unwrap_err().to_string().contains("a worker has room for 2.0 MiB"));
+            let error = last.unwrap_err().to_string();
+            assert!(error.contains("a worker has room for 2.0 MiB"), "{error}");
         }
         eventually("it follows", || front.info().context() == cap / 512);
     }
