@@ -28,6 +28,8 @@ const STUCK: Duration = Duration::from_secs(120);
 /// More would keep a link busy for long, and make the workers' shares of the time uneven.
 const MAX_STEP_ROWS: usize = 512;
 const MAX_STEPS_IN_FLIGHT: usize = 16;
+/// In blocks.
+const LEAST_GROWTH: usize = 32;
 
 pub struct Chain {
     /// Dropped first, which ends the sessions.
@@ -393,8 +395,13 @@ impl Stage for Chain {
             self.reserve(blocks, moves)
         } else {
             // Asking waits for the steps in flight, so it asks for more, and rarely.
-            let ample = blocks
-                .combine(self.reserved, |own, held| if own > held { own + own / 2 } else { held });
+            let more = blocks
+                .combine(self.needs.evenly(LEAST_GROWTH), |own, least| own + least.max(own / 2));
+            let ample = (0..self.needs.layouts.len()).map(|group| match self.reserved[group] {
+                held if blocks[group] <= held => held,
+                _ => more[group],
+            });
+            let ample = Counts::from_iter(ample);
             blocks.within(self.reserved)
                 || self.reserve(ample, &[])
                 || self.reserve(blocks.max(self.reserved), &[])

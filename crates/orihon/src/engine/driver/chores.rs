@@ -73,9 +73,12 @@ impl Worker {
         }
     }
 
+    pub fn has_orders(&self) -> bool {
+        self.tenants.iter().any(|t| t.closed || !t.modest_wakers.is_empty())
+    }
+
     pub fn has_chores(&self) -> bool {
-        let asked = self.tenants.iter().any(|t| t.closed || !t.modest_wakers.is_empty());
-        asked || !self.reports.is_empty() || self.ticked_at.elapsed() >= TICK
+        self.has_orders() || !self.reports.is_empty() || self.ticked_at.elapsed() >= TICK
     }
 
     /// No step is in flight.
@@ -88,6 +91,11 @@ impl Worker {
             self.ticked_at = Instant::now();
             self.tick()?;
         }
+        self.answer_reports();
+        Ok(())
+    }
+
+    pub fn answer_reports(&mut self) {
         for reply in self.reports.drain(..) {
             _ = reply.send(Ok(MemoryUse {
                 limit_bytes: self.commons.ceiling.bytes(),
@@ -95,7 +103,6 @@ impl Worker {
                 host_bytes: self.commons.host_pool.statistics().committed_bytes(),
             }));
         }
-        Ok(())
     }
 
     /// Follows the orders to sleep and to wake, as far as they can be now.

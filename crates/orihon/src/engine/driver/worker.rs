@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How long a model keeps its queue of steps full while another has work.
 const SLICE: Duration = Duration::from_millis(20);
+/// Emptying a pipeline idles its devices for a step, so routine chores wait for this many.
+const PIPELINED_STEPS: u32 = 64;
 /// How often a model that lacks memory asks again, when nothing else runs.
 const RETRY: Duration = Duration::from_millis(2);
 
@@ -42,16 +44,28 @@ pub struct Worker {
     /// The last use of any model, and what was committed, when the heap was last trimmed.
     pub trimmed: Option<(Option<Instant>, usize)>,
     slice_end: Instant,
+    steps_since_chores: u32,
     /// The device time of the model that ran last. One that was idle starts from here.
     clock: Duration,
 }
 
 impl Worker {
     pub fn new(commons: Commons, inbox: Sender<Command>) -> Self {
-        let (tenants, reports, trimmed, clock) = Default::default();
+        let (tenants, reports, trimmed, steps_since_chores, clock) = Default::default();
         let now = Instant::now();
         let (started, ticked_at, slice_end) = (now, now, now);
-        Self { commons, inbox, tenants, reports, started, ticked_at, trimmed, slice_end, clock }
+        Self {
+            commons,
+            inbox,
+            tenants,
+            reports,
+            started,
+            ticked_at,
+            trimmed,
+            slice_end,
+            steps_since_chores,
+            clock,
+        }
     }
 
     /// After a fault all who wait are answered before any stage is dropped, which could hang.
@@ -125,10 +139,19 @@ impl Worker {
     fn advance(&mut self) -> Result<bool> {
         if let Some(index) = self.tenants.iter().position(|t| t.scheduler.steps_in_flight() > 0) {
             let others_wait = self.tenants.iter().filter(|tenant| tenant.has_work()).count() > 1;
-            let is_over = Instant::now() >= self.slice_end && (others_wait || self.has_chores());
+            self.steps_since_chores += 1;
+            let keeps_full = self.tenants[index].stage().limits().pipelined
+                && self.steps_since_chores < PIPELINED_STEPS
+                && !self.has_orders();
+            if keeps_full {
+                self.answer_reports();
+            }
+            let has_chores = !keeps_full && self.has_chores();
+            let is_over = Instant::now() >= self.slice_end && (others_wait || has_chores);
             return self.turn(index, !is_over);
         }
         self.do_chores()?;
+        self.steps_since_chores = 0;
         // Those that starve come first, so that what was just freed goes to them.
         let mut order =
             Vec::from_iter((0..self.tenants.len()).filter(|&i| self.tenants[i].has_work()));
