@@ -144,6 +144,7 @@ def write(
     pack: Pack = plain,
     quantization: Json | None = None,
     shared: Path | None = None,
+    in_f16: bool = False,
 ) -> None:
     """All but the layers is linked to the checkpoint `shared`, if there is one."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -156,7 +157,7 @@ def write(
             (folder / file).symlink_to(shared / file)
             return {f"{name}.weight": file for name in names}
         tensors = {
-            f"{name}.{part}": tensor
+            f"{name}.{part}": tensor.half() if in_f16 else tensor
             for name in names
             for part, tensor in draw(name, modules[name], device, pack)[0].items()
         }
@@ -182,8 +183,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3-8b")
     parser.add_argument("--device", default="cuda", help="where the weights are drawn")
+    parser.add_argument("--f16", action="store_true", help="in place of bf16")
     args = parser.parse_args()
-    write(args.folder, SHAPES[args.shape], args.device)
+    write(args.folder, SHAPES[args.shape], args.device, in_f16=args.f16)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ const EXPECTED_SIZE: &str = "expected a size such as 600MiB or 8GB";
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
-    /// Where to compute: auto, cpu, cuda or cuda:N
+    /// Where to compute: auto, cpu, cuda[:N] or wgpu[:N]
     #[arg(long, default_value_t)]
     pub device: Device,
     /// CPU threads [default: one for each core that the process may use]
@@ -31,7 +31,7 @@ pub struct DeviceOptions {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Device")]
 pub struct LoadOptions {
-    /// Where to compute: auto, cpu, cuda or cuda:N. Several, with commas, split the layers
+    /// Where to compute: auto, cpu, cuda[:N] or wgpu[:N]. Several, with commas, split the layers
     #[arg(long, default_value = "auto", value_delimiter = ',', action = ArgAction::Set)]
     pub device: Vec<Device>,
     /// CPU threads [default: one for each core that the process may use]
@@ -62,7 +62,7 @@ pub struct CheckpointOptions {
     /// Quantise floating-point weights as they load: fp8, q8_0, q4_0 or q4_k
     #[arg(long, value_name = "TYPE")]
     quantize: Option<Quantization>,
-    /// The cache's format: f16, bf16, fp8, or on the CPU f32 or q8_0 [default: f16 on the CPU, the weights' on a GPU]
+    /// The cache's format: f16, bf16, f32, fp8 or q8_0, as far as the device has it [default: f16, but the weights' on CUDA]
     #[arg(long, value_name = "TYPE")]
     kv_type: Option<KvType>,
     /// A Jinja chat template, in place of the model's own

@@ -1,4 +1,4 @@
-//! Orihon runs language models on a CPU or an NVIDIA GPU. Its [`attention`] kernels and its elastic
+//! Orihon runs language models on a CPU or a GPU. Its [`attention`] kernels and its elastic
 //! [`memory`] also serve other programs, and build without the `engine` feature.
 //!
 #![cfg_attr(
@@ -9,7 +9,10 @@
     )
 )]
 // The layers below the engine have parts that only it uses. The default build finds dead code.
-#![cfg_attr(not(all(feature = "swarm", feature = "cuda")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "swarm", feature = "cuda", feature = "wgpu")),
+    allow(dead_code, unused_imports)
+)]
 
 pub mod attention;
 mod backend;

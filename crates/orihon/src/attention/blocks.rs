@@ -29,7 +29,7 @@ impl Context {
     /// For each `(from, to)` of `caches`, copies each `(from, to)` of `blocks` from the one to the
     /// other. The two have the same type, scale and shape of block, and any strides.
     ///
-    /// With a CUDA context either may be on the host, and the call then waits for the copy.
+    /// On a GPU either may be on the host, and the call then waits for the copy.
     pub fn swap_blocks<'a>(
         &self,
         caches: impl IntoIterator<Item = (Tensor<'a>, TensorMut<'a>)>,

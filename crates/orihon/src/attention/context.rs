@@ -12,7 +12,8 @@ use crate::backend::library::Library;
 use crate::backend::{self, cpu};
 use crate::ops::fp8;
 
-/// A device with its kernels: threads of the CPU, or a CUDA context and stream. Clones share them.
+/// A device with its kernels: threads of the CPU, a CUDA context and stream, or a wgpu device and
+/// queue. Clones share them.
 #[derive(Clone)]
 pub struct Context(Arc<dyn Library>);
 
@@ -32,6 +33,13 @@ impl Context {
     pub unsafe fn cuda(context: *mut c_void, stream: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { backend::cuda::library(context.cast(), stream.cast(), true) }.map(Self)
+    }
+
+    /// A device of wgpu 30 that was requested with its adapter's limits. It needs no feature.
+    /// Each operation is one submission to `queue`, and so follows what you submitted before.
+    #[cfg(feature = "wgpu-30")]
+    pub fn wgpu_30(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        backend::wgpu::library(crate::device::wgpu::Gpu::borrow(device, queue)?).map(Self)
     }
 
     /// A scale for an FP8 cache of values like `sample`, with room for some eight times as large.

@@ -9,8 +9,8 @@ use crate::ops::attention::Part;
 impl Context {
     /// Gives the attention over all keys from that over separate sets of them. Each of up to 16
     /// `parts` is an output and its [log-sum-exp](super::Operands::log_sums). Their types may
-    /// differ. One whose log-sum-exp is infinite saw no key. Sinks belong in one part only. On a
-    /// GPU it neither allocates nor waits.
+    /// differ. One whose log-sum-exp is infinite saw no key. Sinks belong in one part only. On
+    /// CUDA it neither allocates nor waits.
     pub fn merge(
         &self,
         parts: &[(Tensor, Tensor)],

@@ -1,4 +1,4 @@
-//! Attention and paged-cache operations over your own buffers, on the CPU or an NVIDIA GPU.
+//! Attention and paged-cache operations over your own buffers, on the CPU or a GPU.
 //!
 //! Describe the [`Attention`] and the [`Batch`], make a [`Plan`], and run it for each layer:
 //!

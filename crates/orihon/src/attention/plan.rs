@@ -23,7 +23,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// On a GPU, the first plan of a variant compiles its kernels, which are then cached on disk.
+    /// On CUDA, the first plan of a variant compiles its kernels, which are then cached on disk.
     pub fn new(context: &Context, attention: &Attention, batch: &Batch) -> Result<Self> {
         let (library, variant) = (context.library(), attention.checked(batch.page_keys()?)?);
         let (place, planned) = (library.place(), library.clone().plan(&variant)?);
@@ -51,7 +51,7 @@ impl Plan {
         Ok(self.last_run.is_some())
     }
 
-    /// Computes the output. On a GPU it only puts kernels on the context's stream: it neither
+    /// Computes the output. On CUDA it only puts kernels on the context's stream: it neither
     /// allocates nor waits, so a CUDA graph can capture it.
     pub fn run(&mut self, operands: Operands) -> Result<()> {
         self.run_on(operands, Inputs::New)

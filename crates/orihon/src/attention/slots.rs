@@ -16,7 +16,7 @@ const MAX_SLOTS: usize = 1 << 28;
 ///
 /// A slot is a block's number times the block size, plus the place in the block. A negative one
 /// marks padding, and its token is skipped. Caches are `[block, slot, head, column]`, and the
-/// tokens are `[token, head, column]`. Their types may differ. On a GPU, storing and gathering
+/// tokens are `[token, head, column]`. Their types may differ. On CUDA, storing and gathering
 /// neither allocate nor wait.
 pub struct Slots {
     list: Box<dyn library::Slots>,

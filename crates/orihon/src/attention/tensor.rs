@@ -64,6 +64,18 @@ impl<'a> Tensor<'a> {
         Self::at(Place::Cuda, data_type, address, bytes, shape)
     }
 
+    /// A view of a buffer of wgpu 30, from the byte `offset` on. It needs the usage `STORAGE`.
+    #[cfg(feature = "wgpu-30")]
+    pub fn on_wgpu_30(
+        data_type: DataType,
+        buffer: &'a wgpu::Buffer,
+        offset: u64,
+        shape: &[usize],
+    ) -> Self {
+        let place = Place::Wgpu { buffer: std::ptr::from_ref(buffer).expose_provenance() };
+        Self::at(place, data_type, offset, buffer.size().saturating_sub(offset) as usize, shape)
+    }
+
     /// How many numbers apart the neighbours on each axis are. Columns have to be adjacent.
     pub fn strides(self, strides: &[usize]) -> Self {
         let flaw = (strides.len() != self.axes).then_some("there must be one stride for each axis");
@@ -112,12 +124,13 @@ impl<'a> Tensor<'a> {
     pub(super) fn scattered(&self, name: &str, place: Place) -> Result<View> {
         let (data_type, shape, scale) = (self.data_type, self.shape, self.scale.unwrap_or(1.0));
         require!(self.flaw.is_none(), "{name}: {}", self.flaw.unwrap_or_default());
-        let [here, there] =
-            [self.place, place].map(|p| if p == Place::Host { "the host" } else { "a GPU" });
-        require!(
-            self.place == place,
-            "{name}: the tensor is on {here}, and the context on {there}"
-        );
+        let [here, there] = [self.place, place].map(|place| match place {
+            Place::Host => "the host",
+            Place::Cuda => "a GPU through CUDA",
+            Place::Wgpu { .. } => "a GPU through wgpu",
+        });
+        require!(here == there, "{name}: the tensor is on {here}, and the context on {there}");
+        let place = self.place;
         require!(
             shape.iter().all(|n| *n <= MAX_LENGTH),
             "{name}: an axis is over {MAX_LENGTH} long"
@@ -202,6 +215,18 @@ impl<'a> TensorMut<'a> {
         shape: &[usize],
     ) -> Self {
         Self(Tensor::at(Place::Cuda, data_type, address, bytes, shape), PhantomData)
+    }
+
+    /// As [`Tensor::on_wgpu_30`]. Other tensors of the operation may be in the same buffer. If they
+    /// share numbers with this one, the results are unspecified.
+    #[cfg(feature = "wgpu-30")]
+    pub fn on_wgpu_30(
+        data_type: DataType,
+        buffer: &'a wgpu::Buffer,
+        offset: u64,
+        shape: &[usize],
+    ) -> Self {
+        Self(Tensor::on_wgpu_30(data_type, buffer, offset, shape), PhantomData)
     }
 
     /// As [`Tensor::strides`].

@@ -5,9 +5,13 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod library;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 #[cfg(feature = "engine")]
 mod bounds;
+#[cfg(feature = "engine")]
+mod choice;
 #[cfg(feature = "engine")]
 pub mod conformance;
 #[cfg(feature = "engine")]
@@ -25,10 +29,11 @@ pub mod survey;
 
 #[cfg(feature = "engine")]
 pub use {
+    choice::open,
     needs::Needs,
     part::Part,
     split::Split,
-    stage::{Backend, Footprint, Kept, Stage, StageOptions, open},
+    stage::{Backend, Footprint, Kept, Stage, StageOptions},
 };
 
 use crate::device::host;

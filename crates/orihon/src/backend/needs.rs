@@ -61,6 +61,13 @@ impl Needs {
         largest(|blocks| self.cache_bytes(needed(blocks)) <= bytes) * limits.block_tokens
     }
 
+    /// Cuts `limits` down to at most these blocks.
+    pub fn within(&self, limits: Limits, most: Counts) -> Limits {
+        let fits = |blocks| self.for_sequence(blocks * limits.block_tokens, limits).within(most);
+        let context = limits.context.min(largest(fits) * limits.block_tokens);
+        Limits { blocks: limits.blocks.min(most), context, ..limits }
+    }
+
     /// Cuts `limits` down to what it could have with the device to itself.
     pub fn fit(&self, limits: Limits, options: &StageOptions) -> Result<Limits> {
         let StageOptions { memory_limit, cache_floor, cache_cap, .. } = *options;

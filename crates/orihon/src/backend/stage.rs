@@ -1,47 +1,10 @@
 //! What a backend gives the engine.
 
-#[cfg(feature = "cuda")]
-pub(super) use super::cuda;
+use super::Needs;
 use super::shared::Shared;
-use super::{Needs, cpu};
 use crate::memory::{Client, Pool};
 use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Question, Step};
 use crate::{Device, Result};
-
-/// Opens `device`. `Auto` says why it passes over a GPU.
-pub fn open(device: Device, threads: Option<usize>) -> Result<Box<dyn Backend>> {
-    let threads = super::threads(threads)?;
-    let cpu = || cpu::backends(threads).remove(0);
-    match device {
-        Device::Cpu => Ok(cpu()),
-        Device::Cuda(number) => cuda::open(number, threads),
-        Device::Auto => Ok(cuda::first_usable(threads).unwrap_or_else(cpu)),
-    }
-}
-
-/// Stands in for the CUDA backend in a build without it.
-#[cfg(not(feature = "cuda"))]
-pub(super) mod cuda {
-    use super::Backend;
-    use crate::backend::survey::Finding;
-    use crate::{Error, Result};
-
-    const ABSENT: &str = "this build of Orihon has no CUDA support";
-    const ADVICE: &str = "build it with the `cuda` feature";
-
-    pub fn open(_: usize, _: usize) -> Result<Box<dyn Backend>> {
-        Err(Error::device(format!("{ABSENT}: {ADVICE}")))
-    }
-
-    pub fn first_usable(_: usize) -> Option<Box<dyn Backend>> {
-        tracing::info!("using the CPU: {ABSENT}");
-        None
-    }
-
-    pub fn survey() -> Vec<Finding> {
-        vec![Finding { subject: "CUDA".into(), found: ABSENT.into(), advice: Some(ADVICE.into()) }]
-    }
-}
 
 /// An open device.
 pub trait Backend: Send + Sync {
@@ -56,6 +19,11 @@ pub trait Backend: Send + Sync {
 
     /// Never `Auto`.
     fn device(&self) -> Device;
+
+    /// Whether its memory is the host's.
+    fn shares_the_host(&self) -> bool {
+        self.device() == Device::Cpu
+    }
 
     /// What the device has left for this process.
     fn free_bytes(&self) -> Result<usize>;
@@ -181,7 +149,7 @@ impl StageOptions {
     /// For a stage with pools of its own.
     pub fn alone(device: Device, memory_limit: usize) -> Result<Self> {
         Self::within(
-            &Pool::new(device, memory_limit)?,
+            &Pool::for_stages(device, memory_limit)?,
             &Pool::new(Device::Cpu, memory_limit)?,
             memory_limit,
         )

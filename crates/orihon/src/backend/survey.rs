@@ -1,7 +1,7 @@
 //! What this machine has for Orihon to run on.
 
+use super::choice::{cuda, wgpu};
 use super::cpu;
-use super::stage::cuda;
 use crate::device::host;
 use crate::memory::Bytes;
 
@@ -24,5 +24,5 @@ pub fn survey() -> Vec<Finding> {
     ];
     let host =
         host.map(|(subject, found)| Finding { subject: subject.into(), found, advice: None });
-    host.into_iter().chain(cuda::survey()).collect()
+    host.into_iter().chain(cuda::survey()).chain(wgpu::survey()).collect()
 }

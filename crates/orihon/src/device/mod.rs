@@ -4,39 +4,47 @@
 pub mod cuda;
 pub mod host;
 mod pages;
+mod tally;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 use std::fmt;
 use std::str::FromStr;
 
 pub use pages::{Access, AddressSpace, Addresses};
+pub use tally::Tally;
 
 use crate::{Error, Result};
 
-/// Where a model runs. Parses from `auto`, `cpu`, `cuda` or `cuda:N`.
+/// Where a model runs. Parses from `auto`, `cpu`, `cuda`, `cuda:N`, `wgpu` or `wgpu:N`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Device {
-    /// The first usable CUDA GPU, or else the CPU.
+    /// The first usable CUDA GPU, or else a real GPU through wgpu, or else the CPU.
     #[default]
     Auto,
     /// The host's processors.
     Cpu,
     /// The CUDA GPU with this number.
     Cuda(usize),
+    /// The adapter with this number, through Vulkan, Metal or DX12. Discrete GPUs come first, and
+    /// software last.
+    Wgpu(usize),
 }
 
 impl FromStr for Device {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let numbered = || text.strip_prefix("cuda:")?.parse().ok().map(Self::Cuda);
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => numbered().ok_or_else(|| {
-                Error::invalid(format!("unknown device {text:?}: use auto, cpu, cuda or cuda:N"))
-            }),
+        let (kind, number) = text.split_once(':').unwrap_or((text, "0"));
+        match (text, kind, number.parse()) {
+            ("auto", ..) => Ok(Self::Auto),
+            ("cpu", ..) => Ok(Self::Cpu),
+            (_, "cuda", Ok(number)) => Ok(Self::Cuda(number)),
+            (_, "wgpu", Ok(number)) => Ok(Self::Wgpu(number)),
+            _ => Err(Error::invalid(format!(
+                "unknown device {text:?}: use auto, cpu, cuda, cuda:N, wgpu or wgpu:N"
+            ))),
         }
     }
 }
@@ -47,6 +55,7 @@ impl fmt::Display for Device {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(number) => write!(f, "cuda:{number}"),
+            Self::Wgpu(number) => write!(f, "wgpu:{number}"),
         }
     }
 }

@@ -164,7 +164,7 @@ impl EngineBuilder {
             (Arc::new(ceiling), devices.is_empty() && backend.device() != Device::Cpu);
         let open = |device| {
             let backend: Arc<dyn Backend> = backend::open(device, self.threads)?.into();
-            let pool = Pool::new(device, Ceiling::following(backend.clone())?.bytes())?;
+            let pool = Pool::for_stages(device, Ceiling::following(backend.clone())?.bytes())?;
             Ok((backend, pool))
         };
         let further =
@@ -172,14 +172,14 @@ impl EngineBuilder {
         let further = further.collect::<Result<_>>()?;
         let idle_times =
             [self.cache_idle.unwrap_or(CACHE_IDLE), self.sleep_idle.unwrap_or(SLEEP_IDLE)];
-        let pool = Pool::new(backend.device(), ceiling.bytes())?;
+        let pool = Pool::for_stages(backend.device(), ceiling.bytes())?;
         let host_memory = self.host_memory.unwrap_or_else(|| host::available_bytes() / 2);
         let host_pool = Pool::new(Device::Cpu, host_memory)?;
         let driver = Driver::start(Commons {
             pool: pool.clone(),
             host_pool: host_pool.clone(),
             ceiling: ceiling.clone(),
-            shares_the_host: backend.device() == Device::Cpu && self.memory_limit.is_none(),
+            shares_the_host: backend.shares_the_host() && self.memory_limit.is_none(),
             prefix_cost: backend.prefix_cost(),
             cache_idle: idle_times[0],
             sleep_idle: idle_times[1],

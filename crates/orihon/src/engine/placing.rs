@@ -99,10 +99,16 @@ impl Engine {
             });
         }
         let (mut parts, mut places) = (Vec::<Part>::new(), Vec::new());
-        for (site, layers) in sites.iter().zip(spans(program, &sites)?) {
+        let (spans, mut on_the_host) = (spans(program, &sites)?, 0);
+        for (site, layers) in sites.iter_mut().zip(spans) {
+            // An integrated GPU and the CPU have one budget between them.
+            let shared = usize::from(site.backend.shares_the_host());
+            let limit = &mut site.options.memory_limit;
+            *limit = limit.saturating_sub(shared * on_the_host);
             let part =
                 site.part(program, layers.clone(), parts.first().map(|first| first.block_tokens))?;
             let size = Bytes(part.stage.needs().weight_bytes);
+            on_the_host += shared * (size.0 + part.stage.needs().buffer_bytes);
             places.push(format!("{} for layers {layers:?} ({size})", site.backend.describe()));
             parts.push(part);
         }

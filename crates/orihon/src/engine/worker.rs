@@ -49,8 +49,9 @@ impl Worker {
         let vocabulary = fit_vocabulary(&mut outline.program, &tokenizer);
         let identity = model.identity(&checkpoint, &outline.program, vocabulary)?;
         // Prefixes fill whatever they are given, and the host's memory is not ours alone.
-        let is_shared = backend.device() == Device::Cpu && !ceiling.is_fixed();
-        let pools = [Pool::new(backend.device(), ceiling.bytes())?, Pool::new(Device::Cpu, 0)?];
+        let is_shared = backend.shares_the_host() && !ceiling.is_fixed();
+        let pools =
+            [Pool::for_stages(backend.device(), ceiling.bytes())?, Pool::new(Device::Cpu, 0)?];
         let options = StageOptions {
             kv_type: model.kv_type.map(|kind| kind.0),
             context: outline.context,

@@ -39,7 +39,7 @@ impl Client {
     /// Counts memory that was allocated elsewhere as committed and used.
     pub(crate) fn charge(&self, bytes: usize) -> Result<Charge> {
         let mut charge = Charge { client: self.clone(), holding: Holding::default() };
-        charge.set(Holding { reserved: 0, committed: bytes, used: bytes }).map(|()| charge)
+        charge.resize(bytes).map(|()| charge)
     }
 
     pub(crate) fn pool(&self) -> &Pool {
@@ -55,6 +55,10 @@ impl Client {
 impl Charge {
     pub fn bytes(&self) -> usize {
         self.holding.committed
+    }
+
+    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+        self.set(Holding { reserved: 0, committed: bytes, used: bytes })
     }
 
     /// It can fail only if more is committed than before.

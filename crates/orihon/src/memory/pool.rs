@@ -9,7 +9,7 @@ use super::ledger::Ledger;
 use super::{Client, Statistics};
 #[cfg(feature = "cuda")]
 use crate::device::cuda::{self, Card, Gpu, GpuSpace};
-use crate::device::{AddressSpace, host};
+use crate::device::{AddressSpace, Tally, host};
 use crate::lock::lock;
 use crate::{Device, Error, Result};
 
@@ -33,6 +33,7 @@ impl Pool {
             Device::Cuda(number) => paging_card(Some(number)).is_ok(),
             #[cfg(not(feature = "cuda"))]
             Device::Cuda(_) => false,
+            Device::Wgpu(_) => false,
         }
     }
 
@@ -48,7 +49,18 @@ impl Pool {
             Device::Auto => {
                 Self::new(paging_card(None).map_or(Device::Cpu, |c| Device::Cuda(c.number)), limit)
             }
+            Device::Wgpu(_) => {
+                Err(Error::device("wgpu cannot map pages: its memory is whole buffers"))
+            }
             _ => Ok(Self::over(Device::Cpu, Box::new(host::HostSpace), limit)),
+        }
+    }
+
+    /// As `new`. Where pages cannot be mapped, it only keeps their accounts.
+    pub(crate) fn for_stages(device: Device, limit: usize) -> Result<Self> {
+        match device {
+            Device::Wgpu(_) => Ok(Self::over(device, Box::new(Tally), limit)),
+            _ => Self::new(device, limit),
         }
     }
 

@@ -57,7 +57,7 @@ fn bad_queries_are_refused() {
         (Tensor::from_bytes(Bf16, bytes(), &QUERIES), "expected f32, not bf16"),
         (Tensor::from_bytes(Bool, bytes(), &QUERIES), "only a mask can be bool"),
         (Tensor::from_bytes(F32, &bytes()[1..], &QUERIES), "f32 must start at a multiple of 4"),
-        (on_a_gpu, "the tensor is on a GPU, and the context on the host"),
+        (on_a_gpu, "the tensor is on a GPU through CUDA, and the context on the host"),
     ] {
         refused_untouched(&format!("queries: {cause}"), |output| {
             let output = TensorMut::new(output, &QUERIES);

@@ -166,14 +166,25 @@ fn eight_bits_cost_about_as_much_as_bf16() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_is_within_twice_the_error_of_transformers_in_bf16() {
-    let engine = Engine::builder().device(Device::Cuda(0)).build().unwrap();
+    check_all_families(Device::Cuda(0), 1.0);
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_is_within_half_the_error_of_transformers_in_bf16() {
+    check_all_families(Device::Wgpu(0), 0.25);
+}
+
+/// `most` is a share of each one's tolerance.
+fn check_all_families(device: Device, most: f32) {
+    let engine = Engine::builder().device(device).build().unwrap();
     let all = FAMILIES.into_iter().chain(OTHER_FAMILIES).chain(IN_MXFP4);
     let mut shares = Vec::from_iter(all.map(|family| {
         let (expected, model) = (Expected::of(family), engine.open(named(family)).unwrap());
         (family, expected.error(&model) / expected.tolerance)
     }));
     println!("{shares:.2?}");
-    shares.retain(|(_, share)| !(..1.0).contains(share));
+    shares.retain(|(_, share)| !(..most).contains(share));
     assert_eq!(shares, []);
 }
 

@@ -39,7 +39,10 @@ fn check_turns(device: Device, host_memory: usize) {
             assert!(memory.committed_bytes() <= limit && memory.host_bytes() <= host_memory);
         }
     }
-    assert_eq!(models.iter().filter(|model| model.memory().unwrap().is_awake()).count(), 1);
+    // wgpu's slabs shrink with the limit, which leaves room for a second model.
+    let most = if matches!(device, Device::Wgpu(_)) { 2 } else { 1 };
+    let awake = models.iter().filter(|model| model.memory().unwrap().is_awake()).count();
+    assert!((1..=most).contains(&awake), "{awake}");
 }
 
 /// The prefix that is asked for lies at the cache's end, behind blocks that sleep squeezes out.
@@ -56,7 +59,7 @@ fn check_sleep(device: Device, kv_type: KvType) {
         let asleep = model.memory().unwrap();
         assert_eq!((asleep.is_awake(), asleep.weight_bytes()), (false, 0));
         assert_eq!(committed(&engine), asleep.cache_bytes());
-        assert_eq!(asleep.cache_bytes() == 0, device != Device::Cpu);
+        assert_eq!(asleep.cache_bytes() == 0, matches!(device, Device::Cuda(_)));
         if wakes {
             model.wake().unwrap();
         }
@@ -117,6 +120,14 @@ fn cuda_prefixes_survive_sleep() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_models_of_one_source_share_their_weights() {
     check_sharing(Device::Cuda(0));
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_models_take_turns_sleep_with_their_prefixes_and_share_their_weights() {
+    check_turns(Device::Wgpu(0), 0);
+    check_sleep(Device::Wgpu(0), KvType::F16);
+    check_sharing(Device::Wgpu(0));
 }
 
 #[test]

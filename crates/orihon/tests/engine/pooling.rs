@@ -72,12 +72,22 @@ fn with_an_f32_cache_they_differ_only_by_rounding() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_pools_within_twice_the_error_of_sentence_transformers_in_bf16() {
+    check_against_bf16(Device::Cuda(0));
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_pools_within_twice_the_error_of_sentence_transformers_in_bf16() {
+    check_against_bf16(Device::Wgpu(0));
+}
+
+fn check_against_bf16(device: Device) {
     for name in FIXTURES {
         let file = expected(name);
         let all: serde_json::Value =
             serde_json::from_slice(&fs::read(fixture(&file)).unwrap()).unwrap();
         let limit = 2.0 * all["measured_gap"]["bfloat16"].as_f64().unwrap() as f32;
-        let error = error(&named(name).device(Device::Cuda(0)).load().unwrap(), &file);
+        let error = error(&named(name).device(device).load().unwrap(), &file);
         assert!(error < limit, "{name}: {error}");
     }
 }

@@ -55,3 +55,11 @@ fn cuda_runs_integers_within_twice_the_error_of_bf16() {
         assert_close(name, builder.device(Device::Cuda(0)), &expected, expected.tolerance);
     }
 }
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_runs_fp8_and_integers_within_twice_the_error_of_bf16() {
+    for (name, builder, expected) in fp8_cases().chain(INTEGERS.map(case)) {
+        assert_close(name, builder.device(Device::Wgpu(0)), &expected, expected.tolerance);
+    }
+}

@@ -73,14 +73,24 @@ fn a_split_that_cannot_be_is_refused() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_shares_layers_with_the_cpu_and_with_a_gpu() {
+    check_against_the_cpu(&FAMILIES, Device::Cuda(0));
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_shares_layers_with_the_cpu_and_with_a_gpu() {
+    check_against_the_cpu(&["gemma3_text", "qwen3_5_moe"], Device::Wgpu(0));
+}
+
+fn check_against_the_cpu(families: &[&str], gpu: Device) {
     let request = Request::tokens(prompt(1, 250)).max_tokens(0).prompt_logprobs(0);
     let mean = |model: Model| {
         Whole::of(&model, &request).prompt.iter().filter_map(Token::logprob).sum::<f32>() / 249.0
     };
-    for name in FAMILIES {
+    for name in families {
         let expected = mean(on_cpu(name).load().unwrap());
-        for second in [Device::Cpu, Device::Cuda(0)] {
-            let model = named(name).devices([Device::Cuda(0), second]).load().unwrap();
+        for second in [Device::Cpu, gpu] {
+            let model = named(name).devices([gpu, second]).load().unwrap();
             assert_eq!(crowd(&model).len(), 6);
             model.sleep().unwrap();
             let got = mean(model);

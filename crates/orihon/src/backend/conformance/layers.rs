@@ -5,6 +5,7 @@ use super::reference::{self, Matrix};
 use super::rig::{Rig, Sequence};
 use super::{Failure, Run, Verdict, within, worst};
 use crate::backend::Backend;
+use crate::memory::Pool;
 use crate::ops::quant::Quant;
 use crate::ops::{
     Activation, Buffer, CacheGroup, Element, Embed, Entry, Epilogue, Form, Input, Lookup, Op,
@@ -101,7 +102,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
         attention(backend, Element::Bf16, &[heads(4, 1, 128, None)], &[300, 17])
     });
     run("attention, blocks that move and sleep".into(), &|| restless(backend, &two_groups));
-    run("attention, offsets beyond 32 bits".into(), &|| far_pages(backend));
+    run("attention, the last blocks that it can have".into(), &|| far_pages(backend));
     if backend.is_invariant() {
         for &kv_type in backend.cache_types() {
             run(format!("the same bits in any batch, {kv_type} cache"), &|| {
@@ -332,8 +333,10 @@ fn far_pages(backend: &dyn Backend) -> Verdict {
     rig.first_block = rig.stage.limits().blocks[0] - 64;
     let outputs = rig.run(&inputs, MIXED)?;
     match rig.stage.footprint().cache_bytes {
-        ..=0x400_0000 => within(error(&maker, &inputs, &outputs)?, rig.tolerance()),
-        bytes => Err(Failure(format!("{bytes} bytes were committed for 200 positions"))),
+        bytes @ 0x400_0001.. if Pool::supports(backend.device()) => {
+            Err(Failure(format!("{bytes} bytes were committed for 200 positions")))
+        }
+        _ => within(error(&maker, &inputs, &outputs)?, rig.tolerance()),
     }
 }
 

@@ -40,12 +40,21 @@ pub fn check_device(
     report: &mut dyn FnMut(Check),
 ) -> Result<String> {
     let backend = super::open(device, threads)?;
-    check_backend(&*backend, report);
+    check_backend(&*backend, &|_| true, report);
     Ok(backend.describe())
 }
 
-fn check_backend(backend: &dyn Backend, report: &mut dyn FnMut(Check)) {
-    let run: Run = &mut |name, case| report(Check { name, outcome: case().map_err(|f| f.0) });
+/// Runs the cases whose names are `wanted`.
+pub(super) fn check_backend(
+    backend: &dyn Backend,
+    wanted: &dyn Fn(&str) -> bool,
+    report: &mut dyn FnMut(Check),
+) {
+    let run: Run = &mut |name, case| {
+        if wanted(&name) {
+            report(Check { name, outcome: case().map_err(|f| f.0) });
+        }
+    };
     layers::check(backend, run);
     families::check(backend, run);
     picks::check(backend, run);
@@ -70,7 +79,7 @@ mod tests {
 
     fn failures(backend: &dyn Backend) -> Vec<Check> {
         let mut checks = Vec::new();
-        check_backend(backend, &mut |check| checks.push(check));
+        check_backend(backend, &|_| true, &mut |check| checks.push(check));
         checks.into_iter().filter(|check| check.outcome.is_err()).collect()
     }
 

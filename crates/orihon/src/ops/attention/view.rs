@@ -7,6 +7,10 @@ use super::DataType;
 pub enum Place {
     Host,
     Cuda,
+    /// An address counts from the start of the `wgpu::Buffer` that this points to.
+    Wgpu {
+        buffer: usize,
+    },
 }
 
 /// Four axes of somebody else's memory. The last is contiguous, except in masks and slopes.

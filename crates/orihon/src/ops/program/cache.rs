@@ -38,7 +38,7 @@ pub enum Keeping {
 }
 
 /// One layer's place in the cache.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CacheLayer {
     /// An index into [`Program::groups`](super::Program::groups).
     pub group: usize,

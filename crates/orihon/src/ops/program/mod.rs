@@ -46,7 +46,7 @@ pub enum Op {
 }
 
 /// An activation matrix with one row for each row of the step. An op reads its leading columns.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Buffer {
     /// The residual stream: all that crosses from one layer to the next, but for `PerLayer`.
     Hidden,

@@ -79,7 +79,6 @@ impl Workload {
         })
     }
 
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     fn times(&self, rig: &Rig, run: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
         run()?;
         #[cfg(feature = "cuda")]
@@ -89,7 +88,7 @@ impl Workload {
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.len() < LEAST_CPU_RUNS || began.elapsed() < CPU_TIME {
             let start = Instant::now();
-            run()?;
+            run().and_then(|()| rig.finish())?;
             times.push(start.elapsed().as_secs_f64());
         }
         Ok(times)

@@ -19,7 +19,7 @@ impl Workload {
 
 /// Those that suit the rig's device.
 pub fn attention_workloads(rig: &Rig) -> Vec<Workload> {
-    if rig.is_gpu() { [compared(), others()].concat() } else { on_cpu() }
+    if rig.is_cuda() { [compared(), others()].concat() } else { on_cpu() }
 }
 
 fn compared() -> Vec<Workload> {

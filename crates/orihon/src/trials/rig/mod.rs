@@ -3,6 +3,8 @@
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod image;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::f32::consts::TAU;
 
@@ -22,12 +24,16 @@ pub struct Rig {
     /// After the context, which uses its handles.
     #[cfg(feature = "cuda")]
     pub(super) card: Option<cuda::Card>,
+    #[cfg(feature = "wgpu")]
+    pub(super) gpu: Option<crate::device::wgpu::Gpu>,
 }
 
 pub enum Buffer {
     Host(Image),
     #[cfg(feature = "cuda")]
     Cuda(cuda::Memory),
+    #[cfg(feature = "wgpu")]
+    Wgpu(wgpu::Memory),
 }
 
 impl Rig {
@@ -38,28 +44,42 @@ impl Rig {
         match device {
             Device::Cpu => on_cpu(),
             Device::Cuda(number) => Self::cuda(number, hoppers_kernels),
-            Device::Auto => Self::cuda(0, hoppers_kernels).or_else(|cause| {
-                tracing::info!("using the CPU: {cause}");
-                on_cpu()
-            }),
+            Device::Wgpu(number) => Self::wgpu(Some(number)),
+            Device::Auto => {
+                Self::cuda(0, hoppers_kernels).or_else(|_| Self::wgpu(None)).or_else(|cause| {
+                    tracing::info!("using the CPU: {cause}");
+                    on_cpu()
+                })
+            }
         }
     }
 
     /// One for each instruction set of this processor, fastest first.
     pub fn cpus(threads: usize) -> Vec<Self> {
-        let rig = |library| Self {
-            context: Context::of(library),
+        cpu::libraries(threads).into_iter().map(Context::of).map(Self::around).collect()
+    }
+
+    fn around(context: Context) -> Self {
+        Self {
+            context,
             #[cfg(feature = "cuda")]
             card: None,
-        };
-        cpu::libraries(threads).into_iter().map(rig).collect()
+            #[cfg(feature = "wgpu")]
+            gpu: None,
+        }
+    }
+
+    #[cfg(not(feature = "wgpu"))]
+    fn wgpu(_number: Option<usize>) -> Result<Self> {
+        Err(crate::Error::device("this build has no wgpu support"))
     }
 
     #[cfg(feature = "cuda")]
     pub fn cuda(number: usize, hoppers_kernels: bool) -> Result<Self> {
         let card = cuda::Card::open(number)?;
         // SAFETY: the rig keeps the card for as long as the context.
-        Ok(Self { context: unsafe { card.context(hoppers_kernels) }?, card: Some(card) })
+        let rig = Self::around(unsafe { card.context(hoppers_kernels) }?);
+        Ok(Self { card: Some(card), ..rig })
     }
 
     #[cfg(not(feature = "cuda"))]
@@ -71,6 +91,10 @@ impl Rig {
         #[cfg(feature = "cuda")]
         if let Some(card) = &self.card {
             return card.load(&image).map(Buffer::Cuda);
+        }
+        #[cfg(feature = "wgpu")]
+        if let Some(gpu) = &self.gpu {
+            return wgpu::Memory::load(gpu, &image).map(Buffer::Wgpu);
         }
         Ok(Buffer::Host(image))
     }
@@ -90,14 +114,28 @@ impl Rig {
         for chunk in image.bytes_mut().chunks_mut(row.end()) {
             chunk.copy_from_slice(&period.bytes()[..chunk.len()]);
         }
-        Ok(Buffer::Host(image))
+        self.load(image)
     }
 
-    pub(super) fn is_gpu(&self) -> bool {
+    pub(super) fn is_cuda(&self) -> bool {
         #[cfg(feature = "cuda")]
         return self.card.is_some();
         #[cfg(not(feature = "cuda"))]
         false
+    }
+
+    pub(super) fn is_wgpu(&self) -> bool {
+        #[cfg(feature = "wgpu")]
+        return self.gpu.is_some();
+        #[cfg(not(feature = "wgpu"))]
+        false
+    }
+
+    /// Waits for wgpu. A CPU has finished, and CUDA is timed by its events.
+    pub(super) fn finish(&self) -> Result<()> {
+        #[cfg(feature = "wgpu")]
+        self.gpu.iter().try_for_each(|gpu| gpu.finish())?;
+        Ok(())
     }
 }
 
@@ -108,6 +146,8 @@ impl Buffer {
             Self::Host(image) => Ok(image),
             #[cfg(feature = "cuda")]
             Self::Cuda(memory) => memory.read(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(memory) => memory.read(),
         }
     }
 
@@ -120,6 +160,10 @@ impl Buffer {
                 let (address, bytes) = memory.after(start);
                 // SAFETY: the memory is the context's, and waits for the stream before it is freed.
                 unsafe { Tensor::on_cuda(*data_type, address, bytes, shape) }
+            }
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(memory) => {
+                Tensor::on_wgpu_30(*data_type, &memory.buffer, start as u64, shape)
             }
         };
         tensor.strides(&layout.strides).scale(layout.scale)
@@ -136,6 +180,10 @@ impl Buffer {
                 let (address, bytes) = memory.after(start);
                 // SAFETY: as in `tensor`. The borrow is unique, and all uses are on one stream.
                 unsafe { TensorMut::on_cuda(*data_type, address, bytes, shape) }
+            }
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(memory) => {
+                TensorMut::on_wgpu_30(*data_type, &memory.buffer, start as u64, shape)
             }
         };
         tensor.strides(&layout.strides).scale(layout.scale)

@@ -64,6 +64,10 @@ pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
     for seed in 0..RANDOM_CASES {
         trials.case(&format!("seed {seed:02}"), Case::random(seed));
     }
+    // A shader reaches 2 GiB of a buffer at most, and WGSL has no products in FP8.
+    let is_beyond_wgpu =
+        |name: &str| ["beyond 2^32", "Far", "FP8 products"].iter().any(|part| name.contains(part));
+    trials.0.retain(|(name, _)| !(rig.is_wgpu() && is_beyond_wgpu(name)));
     trials.run(rig, filter, host::cores().min(MAX_WORKERS), report);
 
     // A capture needs the stream to itself.
@@ -79,7 +83,7 @@ pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
 fn leaving_the_thread_alone(rig: &Rig, check: Check) -> Result<String> {
     let verdict = check(rig);
     #[cfg(feature = "cuda")]
-    if rig.is_gpu() && !super::rig::cuda::current_context()?.is_null() {
+    if rig.is_cuda() && !super::rig::cuda::current_context()?.is_null() {
         return Err(Error::device("the thread's current CUDA context changed"));
     }
     verdict

@@ -42,6 +42,12 @@ fn cuda_passes_the_trials_without_hoppers_kernels() {
 }
 
 #[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_passes_the_trials() {
+    passes(&Rig::open(crate::Device::Wgpu(0), None, true).unwrap());
+}
+
+#[test]
 fn the_tolerances_notice_small_mistakes() {
     let rig = Rig::cpus(2).remove(0);
     let right = |data_type| Case {

@@ -43,7 +43,7 @@ use crate::backend::{Backend, Stage, StageOptions};
 use crate::device::cuda::{Card, Gpu};
 use crate::ops::attention::DataType;
 use crate::ops::{Element, Program};
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 use kernel::Kernels;
 
 struct Cuda {
@@ -69,13 +69,13 @@ pub fn open_general() -> Result<Box<dyn Backend>> {
 }
 
 /// The first card that can be used. Says why each one before it cannot.
-pub fn first_usable(threads: usize) -> Option<Box<dyn Backend>> {
-    let installation =
-        Installation::find().inspect_err(|cause| tracing::info!("using the CPU: {cause}")).ok()?;
-    (0..installation.cards.len()).find_map(|number| {
+pub fn first_usable(threads: usize) -> Result<Box<dyn Backend>> {
+    let installation = Installation::find()?;
+    let usable = (0..installation.cards.len()).find_map(|number| {
         let opened = open_in(&installation, number, threads, true).map(|cuda| Box::new(cuda) as _);
         opened.inspect_err(|cause| tracing::warn!("passing over cuda:{number}: {cause}")).ok()
-    })
+    });
+    usable.ok_or_else(|| Error::device("CUDA can use no GPU"))
 }
 
 fn open_in(
