@@ -68,5 +68,7 @@ fn use_text(checkpoint: &Checkpoint) -> Result<()> {
     let (tokenizer, template) = text::load(checkpoint, None)?;
     let tokens = tokenizer.encode("ab  a<s>b 12 é\n", true)?;
     tokenizer.decode(&tokens, true)?;
-    template.iter().try_for_each(|t| t.render(Chat::of([Message::user("ab")], LastTurn::New)).map(drop))
+    template
+        .iter()
+        .try_for_each(|t| t.render(Chat::of([Message::user("ab")], LastTurn::New)).map(drop))
 }
