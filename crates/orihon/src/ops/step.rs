@@ -172,6 +172,10 @@ impl Step {
         self.entries.iter().map(Entry::rows).sum()
     }
 
+    pub fn picks(&self) -> usize {
+        self.entries.iter().map(|entry| entry.picks().len()).sum()
+    }
+
     /// For a slice of the program, given what the slice before made of it, if there is one.
     pub fn for_slice(&self, before: Option<Vec<Outcome>>, is_last: bool) -> Self {
         let mut before = before.into_iter().flatten();

@@ -1,5 +1,7 @@
 //! What layers keep of a sequence.
 
+use crate::ops::attention::{DataType, UNLIMITED, Variant};
+
 /// Layers that keep the same kind of state, and so share a block table.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CacheGroup {
@@ -51,6 +53,18 @@ impl CacheGroup {
         match self.form {
             Form::Keys | Form::Scratch => self.head_size,
             Form::Latent { value_size } | Form::State { value_size, .. } => value_size,
+        }
+    }
+
+    /// Attention over this group, with all else as in [`Variant::new`].
+    pub fn variant(&self, queries: DataType, query_heads: usize) -> Variant {
+        let Self { kv_heads, head_size, window, form, .. } = *self;
+        let before = window.map_or(UNLIMITED, |keys| UNLIMITED.min(keys - 1));
+        Variant {
+            value_size: self.value_size(),
+            latent: matches!(form, Form::Latent { .. }),
+            reach: [before, if form == Form::Scratch { UNLIMITED } else { 0 }],
+            ..Variant::new(queries, query_heads, kv_heads, head_size)
         }
     }
 

@@ -1,6 +1,7 @@
 //! The ops that carry information from one position to another.
 
 use super::{CacheLayer, Norm};
+use crate::ops::Manner;
 
 /// Normalises and rotates each query and key head of `Qkv`, and puts keys and values in the cache.
 ///
@@ -68,10 +69,21 @@ pub struct Recur {
 pub struct Rope {
     /// Pair `i` turns by the f32 product `position * frequencies[i]`.
     pub frequencies: Vec<f32>,
-    /// What replaces them under [`Manner::long_rope`](crate::ops::Manner::long_rope).
+    /// What replaces them under [`Manner::long_rope`].
     pub long_frequencies: Option<Vec<f32>>,
     /// Multiplies the sine and the cosine.
     pub magnitude: f32,
+}
+
+impl Rope {
+    /// The cosine and the sine of each pair at `position`.
+    pub fn turns(&self, position: usize, manner: Manner) -> impl Iterator<Item = [f32; 2]> {
+        let long = self.long_frequencies.as_ref().filter(|_| manner.long_rope);
+        long.unwrap_or(&self.frequencies).iter().map(move |frequency| {
+            let (sine, cosine) = (position as f32 * frequency).sin_cos();
+            [cosine * self.magnitude, sine * self.magnitude]
+        })
+    }
 }
 
 impl RopeAndStore {

@@ -28,17 +28,14 @@ impl Angles {
     }
 
     pub fn fill(&mut self, step: &Step) {
-        let Rope { frequencies, long_frequencies, magnitude } = &self.rope;
         let positions = step.entries.iter().flat_map(|entry| {
-            let long = long_frequencies.as_ref().filter(|_| entry.manner.long_rope);
-            (entry.position..entry.end())
-                .map(move |position| (position, long.unwrap_or(frequencies)))
+            (entry.position..entry.end()).map(move |position| (position, entry.manner))
         });
-        for (row, (position, frequencies)) in positions.enumerate() {
-            let (cosines, sines) = self.table.row_mut(row).split_at_mut(frequencies.len());
-            for (pair, frequency) in frequencies.iter().enumerate() {
-                let (sine, cosine) = (position as f32 * frequency).sin_cos();
-                (cosines[pair], sines[pair]) = (cosine * magnitude, sine * magnitude);
+        for (row, (position, manner)) in positions.enumerate() {
+            let (cosines, sines) =
+                self.table.row_mut(row).split_at_mut(self.rope.frequencies.len());
+            for (pair, [cosine, sine]) in self.rope.turns(position, manner).enumerate() {
+                (cosines[pair], sines[pair]) = (cosine, sine);
             }
         }
     }

@@ -4,7 +4,7 @@ use super::data_type;
 use crate::Result;
 use crate::device::cuda::{Address, Stream};
 use crate::memory::{BlockLayout, BlockStore, Client};
-use crate::ops::attention::{Place, UNLIMITED, Variant, View};
+use crate::ops::attention::{Place, Variant, View};
 use crate::ops::{Attend, CacheGroup, Element, Form, Op, Program};
 
 /// The largest block that attention takes, which makes the fewest copies.
@@ -75,21 +75,16 @@ impl Shape {
 
     /// The scale is that of each op.
     pub fn variant(&self) -> Variant {
-        let CacheGroup { kv_heads, head_size, window, form, .. } = self.group;
         // Queries are rotated into the cache's format, in which attention then multiplies.
         let queries = if self.cache == Element::Fp8 { self.activations } else { self.cache };
-        let before = window.map_or(UNLIMITED, |keys| UNLIMITED.min(keys - 1));
         Variant {
-            value_size: self.group.value_size(),
-            latent: matches!(form, Form::Latent { .. }),
             cache_type: data_type(self.cache),
             output_type: data_type(self.activations),
             page_keys: BLOCK_TOKENS,
-            reach: [before, if form == Form::Scratch { UNLIMITED } else { 0 }],
             softcap: self.softcap,
             alibi: self.alibi,
             sinks: self.sinks,
-            ..Variant::new(data_type(queries), self.query_heads, kv_heads, head_size)
+            ..self.group.variant(data_type(queries), self.query_heads)
         }
     }
 }

@@ -207,9 +207,8 @@ impl Queue {
     }
 
     fn result_bytes(&self, step: &Step) -> usize {
-        let picks: usize = step.entries.iter().map(|entry| entry.picks().len()).sum();
         let rows: usize = step.entries.iter().map(|entry| self.returned_rows(entry)).sum();
-        picks * size_of::<PickedRecord>() + rows * 4 * self.hidden_size
+        step.picks() * size_of::<PickedRecord>() + rows * 4 * self.hidden_size
     }
 
     /// Starts to copy the upload, and any hidden states that the step brings. Returns the room

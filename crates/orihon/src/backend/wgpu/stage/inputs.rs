@@ -1,7 +1,7 @@
 //! The words that tell the shaders of a step: counts, a record for each entry, and one for each row.
 
 use super::cache::BLOCK_TOKENS;
-use super::head::{LOGIT_ROWS, RESULT_WORDS};
+use super::head::{RESULT_WORDS, picks_in_round};
 use crate::ops::{Input, Keeping, Lookup, Program, Rope, Step};
 
 pub const STEP_ENTRIES: usize = 128;
@@ -67,8 +67,8 @@ impl Layout {
 
     /// `last_picks` has the index of each entry's last pick in the step before.
     pub fn fill(&self, step: &Step, serial: u32, last_picks: &[usize], words: &mut Vec<u32>) {
-        let picks: usize = step.entries.iter().map(|entry| entry.picks().len()).sum();
-        let round = |round: usize| picks.saturating_sub(round * LOGIT_ROWS).min(LOGIT_ROWS);
+        let picks = step.picks();
+        let round = |round| picks_in_round(picks, round);
         words.clear();
         words.extend([step.rows()].into_iter().chain((0..MAX_ROUNDS).map(round)).map(|n| n as u32));
         words.push(serial);
@@ -94,12 +94,8 @@ impl Layout {
                     block * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32
                 }));
                 // A GPU's sine is too coarse for the angles of late positions.
-                for Rope { frequencies, long_frequencies, magnitude } in &self.ropes {
-                    let long = long_frequencies.as_ref().filter(|_| entry.manner.long_rope);
-                    words.extend(long.unwrap_or(frequencies).iter().flat_map(|frequency| {
-                        let (sine, cosine) = (position as f32 * frequency).sin_cos();
-                        [cosine, sine].map(|part| (part * magnitude).to_bits())
-                    }));
+                for rope in &self.ropes {
+                    words.extend(rope.turns(position, entry.manner).flatten().map(f32::to_bits));
                 }
             }
         }

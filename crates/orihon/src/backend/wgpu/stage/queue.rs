@@ -128,7 +128,7 @@ impl Queue {
         Ok(Load {
             rows: step.rows(),
             entries: step.entries.len(),
-            picks: step.entries.iter().map(|entry| entry.picks().len()).sum(),
+            picks: step.picks(),
             is_chained: step.entries.iter().any(|own| matches!(own.input, Input::Sampled { .. })),
             attention,
         })

@@ -73,9 +73,14 @@ impl Design {
     }
 }
 
+/// How many of a step's `picks` fall in one round of the head.
+pub fn picks_in_round(picks: usize, round: usize) -> usize {
+    picks.saturating_sub(round * LOGIT_ROWS).min(LOGIT_ROWS)
+}
+
 /// A record for each pick, and then the adjustments and masks that those point to. It reads the masks.
 pub fn fill_picks(step: &Step, layout: &Layout, words: &mut Vec<u32>) {
-    let count: usize = step.entries.iter().map(|entry| entry.picks().len()).sum();
+    let count = step.picks();
     words.clear();
     words.resize(count * PICK_WORDS, 0);
     let picks = step.entries_with_rows().flat_map(|(entry, rows)| {

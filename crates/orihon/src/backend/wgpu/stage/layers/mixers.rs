@@ -7,7 +7,7 @@ use crate::backend::wgpu::shader::Role;
 use crate::backend::wgpu::stage::cache::{BLOCK_TOKENS, Shape};
 use crate::backend::wgpu::stage::design::{Design, Held};
 use crate::backend::wgpu::stage::inputs::{ENTRIES_AT, Layout};
-use crate::ops::attention::{DataType, Place, UNLIMITED, Variant, View};
+use crate::ops::attention::{DataType, Place, Variant, View};
 use crate::ops::{Attend, Buffer, CacheGroup, CacheLayer, Form, Program, Recur, RopeAndStore};
 
 fn floats(buffer: Held, strides: [usize; 4]) -> Bound<Held> {
@@ -66,17 +66,13 @@ impl Design {
 
     pub fn attend(&mut self, op: &Attend, program: &Program) {
         let (shape, group) = (self.shape(op.cache, program), op.cache.group);
-        let CacheGroup { kv_heads, head_size, window, form, .. } = shape.group;
-        let before = window.map_or(UNLIMITED, |keys| UNLIMITED.min(keys - 1));
+        let CacheGroup { kv_heads, head_size, .. } = shape.group;
         let variant = Variant {
-            value_size: shape.group.value_size(),
-            latent: matches!(form, Form::Latent { .. }),
             page_keys: BLOCK_TOKENS,
             scale: op.scale,
-            reach: [before, if form == Form::Scratch { UNLIMITED } else { 0 }],
             softcap: op.softcap,
             invariant: self.setting.deterministic,
-            ..Variant::new(DataType::F32, op.query_heads, kv_heads, head_size)
+            ..shape.group.variant(DataType::F32, op.query_heads)
         };
         let (qkv, attended) = (self.operand(Buffer::Qkv), self.operand(Buffer::Attended));
         let [keys, values] =

@@ -7,7 +7,7 @@ pub use packing::PANEL_ROWS;
 pub use sheets::{Piece, Sheet, Strip};
 
 use super::design::{Design, Held, Load};
-use super::head::LOGIT_ROWS;
+use super::head::picks_in_round;
 use super::inputs::{ROUNDS_AT, ROWS_AT};
 use crate::backend::wgpu::call::{Call, NONE};
 use crate::ops::{Activation, Buffer, Element, Epilogue};
@@ -83,7 +83,7 @@ impl Rows {
     pub fn count(self, load: &Load) -> usize {
         match self {
             Self::Step => load.rows,
-            Self::Picked(round) => load.picks.saturating_sub(round * LOGIT_ROWS).min(LOGIT_ROWS),
+            Self::Picked(round) => picks_in_round(load.picks, round),
             Self::Routed { chosen, .. } => load.rows * chosen,
         }
     }
