@@ -26,12 +26,13 @@ struct Shape {
 }
 
 #[rustfmt::skip]
-const SHAPES: [Shape; 8] = [
+const SHAPES: [Shape; 9] = [
     Shape { name: "llama-3-8b",   family: "llama",   sizes: [32, 4096, 14336, 32, 8, 128,   8192, 128256], rope_theta: 5e5, tied: false },
     Shape { name: "llama-3.1-8b", family: "llama",   sizes: [32, 4096, 14336, 32, 8, 128, 131072, 128256], rope_theta: 5e5, tied: false },
     Shape { name: "llama-3.2-1b", family: "llama",   sizes: [16, 2048,  8192, 32, 8,  64, 131072, 128256], rope_theta: 5e5, tied: true },
     Shape { name: "qwen3-0.6b",   family: "qwen3",   sizes: [28, 1024,  3072, 16, 8, 128,  40960, 151936], rope_theta: 1e6, tied: true },
     Shape { name: "qwen3-30b-a3b", family: "qwen3_moe", sizes: [48, 2048, 6144, 32, 4, 128, 40960, 151936], rope_theta: 1e6, tied: false },
+    Shape { name: "qwen3.5-9b", family: "qwen3_5_text", sizes: [32, 4096, 12288, 16, 4, 256, 262144, 248320], rope_theta: 1e7, tied: false },
     Shape { name: "smollm2-135m", family: "llama",   sizes: [30,  576,  1536,  9, 3,  64,   8192,  49152], rope_theta: 1e5, tied: true },
     Shape { name: "smollm2-360m", family: "llama",   sizes: [32,  960,  2560, 15, 5,  64,   8192,  49152], rope_theta: 1e5, tied: true },
     Shape { name: "tiny",         family: "llama",   sizes: [ 2,  128,   256,  4, 2,  32,   4096,    512], rope_theta: 1e4, tied: false },
@@ -69,10 +70,12 @@ impl RandomModel {
             ("tie_word_embeddings", json!(tied)),
         ]);
         let fields: Map<_, _> = fields.map(|(key, value)| (key.to_owned(), value)).collect();
-        // Only the one mixture reads these.
+        // Only the one mixture and the one hybrid read these.
         Json::new(format!("random:{name}"), fields).with(json!({
             "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
             "norm_topk_prob": true,
+            "linear_num_key_heads": 16, "linear_key_head_dim": 128,
+            "linear_num_value_heads": 32, "linear_value_head_dim": 128,
         }))
     }
 }

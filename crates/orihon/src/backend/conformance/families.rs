@@ -36,7 +36,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
         ("latent attention", &|maker| latent(maker, [18, 24, 16, 80, 8])),
         ("latent attention of 512 + 64", &|maker| latent(maker, [4, 16, 64, 512, 40])),
         ("recurrent layers", &|maker| recurrent(maker, [24, 40])),
-        ("recurrent layers with keys of 128", &|maker| recurrent(maker, [128, 32])),
+        ("recurrent layers with keys of 128", &|maker| recurrent(maker, [128, 72])),
         ("experts", &|maker| experts(maker, &plain, None)),
         ("experts in groups, and a shared one", &|maker| experts(maker, &grouped, Some(false))),
         ("experts beside a gated one", &|maker| experts(maker, &unscaled, Some(true))),

@@ -35,6 +35,17 @@ struct Strided {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                           \
   }
 
+// Four matrices of eight rows by sixteen bytes, whose rows the lanes name.
+template <bool TRANSPOSE> DEVICE void load_matrices(u32 (&to)[4], u32 address) {
+#define LDMATRIX(form)                                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];"             \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                \
+               : "r"(address)                                                                      \
+               : "memory")
+  if (TRANSPOSE) LDMATRIX(".trans");
+  else LDMATRIX("");
+}
+
 // A narrow format is handled in pairs, the first value in the low half.
 struct Bf16 {
   using Stored = u16;

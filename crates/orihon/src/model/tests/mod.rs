@@ -94,6 +94,7 @@ fn random_shapes_have_the_sizes_of_the_real_models() {
         ("llama-3.2-1b", 1_235_814_400),
         ("qwen3-0.6b", 596_049_920),
         ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3.5-9b", 8_953_803_264),
         ("smollm2-135m", 134_515_008),
         ("smollm2-360m", 361_821_120),
         ("tiny", 426_624),
@@ -103,10 +104,15 @@ fn random_shapes_have_the_sizes_of_the_real_models() {
             Op::Linear(linear) => [linear.norm.as_ref(), None],
             Op::RopeAndStore(op) => [op.query_norm.as_ref(), op.key_norm.as_ref()],
             Op::Head(head) => [Some(&head.norm), None],
+            Op::Recur(op) => [Some(&op.norm), None],
             _ => [None, None],
         });
-        let ones = norms.flatten().flat_map(|norm| &norm.weight).filter(|&&w| w == 1.0).count();
+        let of_mixers = program.ops.iter().map(|op| match op {
+            Op::Recur(op) => op.taps.concat().len() + 2 * op.decay_rates.len(),
+            _ => 0,
+        });
+        let vectors: usize = norms.flatten().map(|norm| norm.weight.len()).chain(of_mixers).sum();
         let values: usize = program.matrices().map(|matrix| matrix.rows * matrix.columns).sum();
-        assert_eq!(values + ones, parameters, "{shape}");
+        assert_eq!(values + vectors, parameters, "{shape}");
     }
 }

@@ -106,10 +106,7 @@ template <int ROWS, int COLUMNS> struct alignas(1024) Tile {
 
   // Sixteen rows by sixteen columns, in the fragments of a product's left operand. By one warp.
   DEVICE void read(u32 (&to)[4], int row, int column) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(fragment_address(row, column))
-                 : "memory");
+    load_matrices<false>(to, fragment_address(row, column));
   }
   DEVICE void write(const u32 (&from)[4], int row, int column) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0,%1,%2,%3};" ::"r"(from[0]),

@@ -86,7 +86,7 @@ impl Compiled {
             Op::PerHead(_) => PerHead::specs(design).into(),
             Op::Experts(op) => Experts::specs(design, op).into(),
             Op::Attend(op) if op.gated => vec![Gates::spec(design, Buffer::Qkv)],
-            Op::Recur(op) => Recur::specs(design, op).into(),
+            Op::Recur(op) => Recur::specs(design, op),
             _ => Vec::new(),
         }
     }

@@ -2,16 +2,10 @@
 // queries by WARP_KEYS keys at a time. A lane has rows lane / 4 and lane / 4 + 8 of each tile, and
 // of every eight columns the two from 2 * (lane % 4).
 
-// Four matrices of eight rows by sixteen bytes, whose rows the lanes name.
 template <bool TRANSPOSE, class Line>
 DEVICE void load_fragments(u32 (&to)[4], const Line* tile, u32 row, u32 byte) {
-#define LDMATRIX(form)                                                                             \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];"             \
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                \
-               : "r"(shared_address(tile[row]) + byte / 128 * 128 + swizzled(row, byte % 128))     \
-               : "memory")
-  if (TRANSPOSE) LDMATRIX(".trans");
-  else LDMATRIX("");
+  const u32 line = shared_address(tile[row]) + byte / 128 * 128;
+  load_matrices<TRANSPOSE>(to, line + swizzled(row, byte % 128));
 }
 
 struct Softmax {

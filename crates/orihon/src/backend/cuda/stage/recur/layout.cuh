@@ -1,4 +1,4 @@
-// What the three kernels of Gated DeltaNet share. `ops::Recur` defines it.
+// What the kernels of Gated DeltaNet share. `ops::Recur` defines it.
 //
 // A row of `mixed` has the queries, keys and values after the convolution, and then a decay and a
 // step for each head. The recurrence puts its outputs in place of the values.
@@ -13,7 +13,7 @@ struct Run {
 };
 
 struct Arguments {
-  const Run* runs;
+  const Run* runs;  // the longest first
   const int* run_of_row;  // negative for a row that only pads the step
   const char* qkv;
   float* mixed;
@@ -22,6 +22,7 @@ struct Arguments {
   u64 block_stride;
   const float *taps, *decay_rates, *decay_biases, *norm;
   float epsilon;
+  int chunked_runs;
 
   DEVICE float* state(int block) const { return (float*)(layer + block * block_stride); }
   DEVICE float* history(int block, int index) const {
@@ -34,3 +35,14 @@ struct Arguments {
     return run.from < 0 ? Eight{} : Eight::load(history(run.from, TAPS - 1 + token) + column);
   }
 };
+
+DEVICE int key_head_of(int head) { return TILED ? head % KEY_HEADS : head / (HEADS / KEY_HEADS); }
+
+// The convolution has ended. A thread goes from old to new, so the two blocks may be the same.
+DEVICE void save_history(const Arguments& a, Run run) {
+  for (int column = 8 * (blockIdx.y * THREADS + threadIdx.x); column < WIDTH;
+       column += 8 * gridDim.y * THREADS)
+    for (int index = 0; index < TAPS - 1; index++)
+      a.input(run, run.tokens - (TAPS - 1) + index, column)
+          .store(a.history(run.to, index) + column);
+}

@@ -1,7 +1,7 @@
 // The recurrence, token by token with the state in registers. No bit depends on where a run ends.
 //
-// blockIdx.x is the run, and blockIdx.y counts each head's parts of COLUMNS. Eight lanes share two
-// columns of the state. Tokens come through shared memory, a chunk ahead of their use.
+// blockIdx.x counts the runs that `chunked.cu` leaves, and blockIdx.y each head's parts of COLUMNS.
+// Eight lanes share two columns of the state. Tokens come through shared memory, a chunk ahead.
 
 constexpr int COLUMNS = THREADS / 4, PARTS = (VALUE_SIZE + COLUMNS - 1) / COLUMNS;
 constexpr int CHUNK = 8, FOURS = (KEY_SIZE + 31) / 32;
@@ -13,8 +13,7 @@ struct alignas(16) Token {
 
 DEVICE void start_chunk(const Arguments& a, Token (&to)[CHUNK], Run run, int first) {
   constexpr int PIECES = sizeof(Token) / 16;
-  const int head = blockIdx.y / PARTS;
-  const int key_head = TILED ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
+  const int head = blockIdx.y / PARTS, key_head = key_head_of(head);
   const int values = 2 * KEYS + head * VALUE_SIZE + blockIdx.y % PARTS * COLUMNS;
   for (int i = threadIdx.x; i < min(CHUNK, run.tokens - first) * PIECES; i += THREADS) {
     const int at = i % PIECES * 4;
@@ -69,18 +68,9 @@ struct Share {
   }
 };
 
-// The convolution has ended. A thread goes from old to new, so the two blocks may be the same.
-DEVICE void save_history(const Arguments& a, Run run) {
-  for (int column = 8 * (blockIdx.y * THREADS + threadIdx.x); column < WIDTH;
-       column += 8 * gridDim.y * THREADS)
-    for (int index = 0; index < TAPS - 1; index++)
-      a.input(run, run.tokens - (TAPS - 1) + index, column)
-          .store(a.history(run.to, index) + column);
-}
-
 KERNEL recur(const __grid_constant__ Arguments a) {
   __shared__ Token chunks[2][CHUNK];
-  const Run run = a.runs[blockIdx.x];
+  const Run run = a.runs[a.chunked_runs + blockIdx.x];
   const int head = blockIdx.y / PARTS, own = threadIdx.x / 8 * 2;
   const int value = blockIdx.y % PARTS * COLUMNS + own, column = head * VALUE_SIZE + value;
   let_next_start();
