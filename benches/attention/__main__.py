@@ -2,9 +2,10 @@
 
 usage: python3 benches/attention PATH_TO_ORIHON SECTION...
 
-On an H100: dense (cuDNN); paged, decode and latent (FlashInfer); fp8 (Orihon's own bf16); accuracy
-(PyTorch's fused attention). On the CPU: cpu (PyTorch), and accuracy. A ratio above 1 is in Orihon's
-favour, except in accuracy. It needs PyTorch, and FlashInfer for the sections that name it.
+On an H100: dense (cuDNN); backward (PyTorch's flash attention, and cuDNN); paged, decode and latent
+(FlashInfer); fp8 (Orihon's own bf16); accuracy (PyTorch's fused attention). On the CPU: cpu
+(PyTorch), and accuracy. A ratio above 1 is in Orihon's favour, except in accuracy. It needs
+PyTorch, and FlashInfer for the sections that name it.
 """
 
 import json
@@ -20,11 +21,12 @@ import accuracy
 import peers
 import torch
 from peers import FLASHINFER
+from torch.nn.attention import SDPBackend
 
 # A row's name, the peer's seconds, and the least ratio that is wanted.
 Rows = Iterable[tuple[str, float, float]]
 
-SECTIONS = ["dense", "fp8", "accuracy", "cpu", *FLASHINFER]
+SECTIONS = ["dense", "backward", "fp8", "accuracy", "cpu", *FLASHINFER]
 CPU_ROUNDS = 11
 
 
@@ -66,6 +68,12 @@ def run(orihon: str, section: str) -> None:
         accuracy.compare(orihon)
     elif section == "cpu":
         compare_on_cpu(orihon)
+    elif section == "backward":
+        own = on_gpu("backward full", "backward causal")
+        for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
+            print(backend.name)
+            works_of = peers.backward(backend)
+            compare(own, [(name, peers.seconds(work), least) for name, work, least in works_of])
     elif section == "fp8":
         own = on_gpu("fp8", "decode 64x4096", "dense n=16384 d=128")
         rows = [

@@ -67,6 +67,19 @@ def dense() -> Works:
             yield name, partial(attend, *inputs, is_causal=causal), 0.9
 
 
+def backward(backend: SDPBackend) -> Works:
+    for size, causal, n in itertools.product((64, 128), (False, True), LENGTHS[1:]):
+        *inputs, gradient = (
+            randn(TOKENS // n, n, 2048 // size, size).transpose(1, 2).requires_grad_()
+            for _ in range(4)
+        )
+        with sdpa_kernel(backend):
+            output = attend(inputs[0], inputs[1], inputs[2], is_causal=causal)
+        work = partial(torch.autograd.grad, output, inputs, gradient.detach(), retain_graph=True)
+        name = f"backward {'causal' if causal else 'full'} n={n} d={size}"
+        yield name, work, 1.3 if backend == SDPBackend.FLASH_ATTENTION else 0
+
+
 def paged() -> Works:
     import flashinfer
 

@@ -69,6 +69,10 @@ impl Batch {
         Self(Layout::Paged { block_size, lengths, tables })
     }
 
+    pub(super) fn is_dense_or_ragged(&self) -> bool {
+        matches!(self.0, Layout::Dense { .. } | Layout::Ragged(_))
+    }
+
     /// Zero without pages.
     pub(super) fn page_keys(&self) -> Result<usize> {
         let Layout::Paged { block_size, .. } = self.0 else { return Ok(0) };
@@ -118,7 +122,7 @@ impl Batch {
             );
             extent.longest = [extent.longest[0].max(tokens), extent.longest[1].max(keys)];
             let sequence = Sequence { index, batch: sequence_batch, row, tokens, keys, source };
-            batch.sequences.extend((tokens > 0).then_some(sequence));
+            if tokens > 0 { &mut batch.sequences } else { &mut batch.idle }.push(sequence);
         }
         require!(
             all_tokens * query_heads <= MAX_QUERIES,

@@ -27,8 +27,8 @@ impl Context {
     /// it finds at run time. Every call leaves the calling thread's current context as it was.
     ///
     /// # Safety
-    /// Both handles stay valid while this context, or a plan or slots made from it, is alive. The
-    /// stream is not `CU_STREAM_PER_THREAD`, since plans may move between threads.
+    /// Both handles stay valid while this context, or a plan or slots made from it, is alive. If
+    /// the stream is `CU_STREAM_PER_THREAD`, all of these stay on the calling thread.
     #[cfg(feature = "cuda")]
     pub unsafe fn cuda(context: *mut c_void, stream: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.

@@ -103,8 +103,15 @@ impl Attention {
         Self(Variant { mask: Some(data_type), ..self.0 })
     }
 
-    /// A sequence's results are the same bits whatever else is in its batch. On the CPU they
-    /// always are. On a GPU this fixes where long sequences are split, which costs some speed.
+    /// Sets each weight of the softmax to zero with this probability, and divides the others by one
+    /// minus it. The rate is at least 0 and below 1. Each run takes a [`seed`](super::Operands::seed).
+    pub fn dropout(self, rate: f32) -> Self {
+        Self(Variant { dropout: rate, ..self.0 })
+    }
+
+    /// The deterministic mode: a sequence's results and gradients are the same bits in every run,
+    /// whatever else is in its batch. On the CPU they always are. On a GPU this fixes where long
+    /// sequences are split and in which order gradients are added, which costs some speed.
     pub fn invariant(self) -> Self {
         Self(Variant { invariant: true, ..self.0 })
     }
@@ -153,6 +160,8 @@ impl Attention {
             cap <= MAX_SOFTCAP,
             "a softcap is at most {MAX_SOFTCAP}, not {cap}; leave it out for none"
         );
+        let rate = self.0.dropout;
+        require!((0.0..1.0).contains(&rate), "dropout must be at least 0 and below 1, not {rate}");
         Ok(Variant { page_keys, ..self.0 })
     }
 }

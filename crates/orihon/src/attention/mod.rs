@@ -4,8 +4,10 @@
 //!
 #![doc = concat!("```\n", include_str!("../../examples/attention.rs"), "```")]
 //!
-//! A shape, type or block number that does not fit is an error before anything is written.
+//! [`Backward`] gives its gradients. A shape, type or block number that does not fit is an error
+//! before anything is written.
 
+mod backward;
 mod batch;
 mod blocks;
 mod context;
@@ -13,9 +15,11 @@ mod description;
 mod merge;
 mod operands;
 mod plan;
+pub(crate) mod plans;
 mod slots;
 mod tensor;
 
+pub use backward::{Backward, Gradients};
 pub use batch::Batch;
 pub use context::Context;
 pub use description::Attention;

@@ -6,27 +6,26 @@ use crate::Result;
 use crate::ops::attention::{self, Place, Variant, View};
 
 /// The tensors of one run. [`Batch`](super::Batch) gives their axes.
+///
+/// A [`Plan`](super::Plan) writes the results, so they are [`TensorMut`]s. A
+/// [`Backward`](super::Backward) reads them, as [`Tensor`]s.
 #[derive(Debug)]
 #[must_use]
-pub struct Operands<'a> {
+pub struct Operands<'a, Results = TensorMut<'a>> {
     queries: Tensor<'a>,
     keys: Tensor<'a>,
     values: Tensor<'a>,
-    output: TensorMut<'a>,
-    log_sums: Option<TensorMut<'a>>,
+    output: Results,
+    log_sums: Option<Results>,
     mask: Option<Tensor<'a>>,
     slopes: Option<Tensor<'a>>,
     sinks: Option<Tensor<'a>>,
+    seed: Option<u64>,
 }
 
-impl<'a> Operands<'a> {
+impl<'a, Results> Operands<'a, Results> {
     /// What every run needs.
-    pub fn new(
-        queries: Tensor<'a>,
-        keys: Tensor<'a>,
-        values: Tensor<'a>,
-        output: TensorMut<'a>,
-    ) -> Self {
+    pub fn new(queries: Tensor<'a>, keys: Tensor<'a>, values: Tensor<'a>, output: Results) -> Self {
         Self {
             queries,
             keys,
@@ -36,12 +35,13 @@ impl<'a> Operands<'a> {
             mask: None,
             slopes: None,
             sinks: None,
+            seed: None,
         }
     }
 
-    /// Also writes each query's natural log-sum-exp of its scores and sink: `f32` in the shape of
-    /// the output without the last axis. It is minus infinity where there is no score.
-    pub fn log_sums(self, log_sums: TensorMut<'a>) -> Self {
+    /// Each query's natural log-sum-exp of its scores and sink: `f32` in the shape of the
+    /// output without the last axis. It is minus infinity where there is no score.
+    pub fn log_sums(self, log_sums: Results) -> Self {
         Self { log_sums: Some(log_sums), ..self }
     }
 
@@ -61,25 +61,35 @@ impl<'a> Operands<'a> {
         Self { sinks: Some(sinks), ..self }
     }
 
-    /// Checks each tensor against its own buffer.
-    pub(super) fn views(&self, place: Place) -> Result<attention::Operands> {
+    /// Decides which weights [`dropout`](super::Attention::dropout) keeps. That is a function of the
+    /// seed and of the numbers of sequence, head, query and key, and is the same on every device.
+    /// Take a new seed for each layer and step, and give its backward pass the same.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Checks each tensor against its own buffer. `read` gives the tensor of a result.
+    pub(super) fn views(
+        &self,
+        (variant, place): (&Variant, Place),
+        read: impl Fn(&Results) -> Tensor<'a>,
+    ) -> Result<attention::Operands> {
+        require!(self.seed.is_some() || !variant.drops(), "seed: dropout needs one");
         let optional =
             |name, tensor: Option<Tensor>| tensor.map(|t| t.scattered(name, place)).transpose();
         let (queries, output) =
-            (self.queries.rows("queries", place)?, self.output.rows("output", place)?);
-        let log_sums = self
-            .log_sums
-            .as_ref()
-            .map(|tensor| as_log_sums("log_sums", tensor.scattered("log_sums", place)?, &output));
+            (self.queries.rows("queries", place)?, read(&self.output).rows("output", place)?);
+        let log_sums = optional("log_sums", self.log_sums.as_ref().map(read))?;
         Ok(attention::Operands {
             queries,
             keys: self.keys.rows("keys", place)?,
             values: self.values.rows("values", place)?,
             output,
-            log_sums: log_sums.transpose()?,
+            log_sums: log_sums.map(|view| as_log_sums("log_sums", view, &output)).transpose()?,
             mask: optional("mask", self.mask)?,
             slopes: optional("slopes", self.slopes)?,
             sinks: optional("sinks", self.sinks)?,
+            seed: self.seed.unwrap_or(0),
         })
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::batch::Extent;
 use super::operands::fit;
+use super::tensor::disjoint;
 use super::{Attention, Batch, Context, Operands, require};
 use crate::Result;
 use crate::backend::library::{self, Inputs};
@@ -70,7 +71,9 @@ impl Plan {
 
     fn run_on(&mut self, operands: Operands, inputs: Inputs) -> Result<()> {
         require!(self.extent.is_some(), "the plan has no batch, since its last update failed");
-        let views = operands.views(self.place)?;
+        let views = operands.views((&self.variant, self.place), |result| *result.tensor())?;
+        disjoint("output", views.output)?;
+        views.log_sums.map(|view| disjoint("log_sums", view)).transpose()?;
         fit(&views, &self.variant, &self.extent.unwrap_or_default())?;
         // SAFETY: the views were checked against the plan, and their tensors borrow the memory.
         unsafe { self.planned.run(&views, inputs) }?;

@@ -7,10 +7,11 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::ops::attention::{Batch, Operands, Part, Place, Variant, View};
+use crate::ops::attention::{Batch, Gradients, Operands, Part, Place, Variant, View};
 
 /// The most partial results of one merge.
 pub const MAX_PARTS: usize = 16;
+pub const MAX_BACKWARD_SIZE: usize = 256;
 /// The slot of a row that is skipped.
 pub const NO_SLOT: u32 = u32::MAX;
 
@@ -22,6 +23,10 @@ pub trait Library: Send + Sync {
 
     /// A plan for no sequence yet.
     fn plan(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Plan>>;
+
+    /// The same for the backward pass. The variant has one type of number, heads of at most
+    /// [`MAX_BACKWARD_SIZE`] columns, and neither pages nor a latent.
+    fn backward(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Backward>>;
 
     /// A list of no slot yet.
     fn slots(self: Arc<Self>) -> Result<Box<dyn Slots>>;
@@ -59,6 +64,19 @@ pub trait Plan: Send {
     /// # Safety
     /// See the module.
     unsafe fn run(&mut self, operands: &Operands, inputs: Inputs) -> Result<()>;
+}
+
+pub trait Backward: Send {
+    fn update(&mut self, batch: &Batch) -> Result<()>;
+
+    /// The kernels that `run` uses, for people.
+    fn kernels(&self) -> String;
+
+    /// The operands are only read, and have a log-sum-exp. Neither allocates nor waits for a device.
+    ///
+    /// # Safety
+    /// See the module.
+    unsafe fn run(&mut self, operands: &Operands, gradients: &Gradients) -> Result<()>;
 }
 
 /// Whether the queries, keys and values of a run are those of the run before.

@@ -1,6 +1,8 @@
 //! Backends run whole steps of a program, and attention over other programs' buffers. They know no
 //! model family.
 
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod backward;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

@@ -192,7 +192,7 @@ impl ModelBuilder {
             Bytes(info.weight_bytes),
         );
         if context < wanted_context {
-            tracing::warn!("memory cuts the context of {name} from {wanted_context} to {context}");
+            tracing::warn!("{name} has room for a context of {context} here, not {wanted_context}");
         }
     }
 }

@@ -4,6 +4,7 @@ mod bad_cache_input;
 mod bad_plans;
 mod bad_runs;
 mod pytorch;
+mod training;
 
 use std::fmt::Debug;
 

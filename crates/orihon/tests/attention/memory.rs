@@ -4,7 +4,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use orihon::attention::DataType::{self, Bf16, Bool, F16, F32, Fp8};
-use orihon::attention::{Attention, Batch, Context, Operands, Plan, Tensor, TensorMut};
+use orihon::attention::{
+    Attention, Backward, Batch, Context, Gradients, Operands, Plan, Tensor, TensorMut,
+};
 
 const LENGTHS: [usize; 3] = [512, 1024, 2048];
 const SIZE: usize = 8;
@@ -108,6 +110,30 @@ impl Variant {
     }
 }
 
+/// What both plans of a step take, as a share of its inputs, output and their gradients.
+fn share_of_training_plans(tokens: usize) -> f64 {
+    let (context, batch) = (Context::cpu(Some(1)).unwrap(), Batch::dense(1, tokens, tokens));
+    let (attention, shape) =
+        (Attention::new(F32, 1, 1, 32).causal().dropout(0.1), &[tokens, 1, 32]);
+    let ((mut plan, mut backward), bytes) = allocated_by(|| {
+        let forward = Plan::new(&context, &attention, &batch).unwrap();
+        (forward, Backward::new(&context, &attention, &batch).unwrap())
+    });
+    let [numbers, mut output, mut log_sums] = [32, 32, 1].map(|size| vec![0.5; tokens * size]);
+    let (mut gradients, input) =
+        ([(); 3].map(|()| vec![0.0; tokens * 32]), Tensor::new(&numbers, shape));
+    let ((), running) = allocated_by(|| {
+        let operands = Operands::new(input, input, input, TensorMut::new(&mut output, shape));
+        plan.run(operands.log_sums(TensorMut::new(&mut log_sums, &shape[..2])).seed(0)).unwrap();
+        let operands = Operands::new(input, input, input, Tensor::new(&output, shape));
+        let [queries, keys, values] = gradients.each_mut().map(|own| TensorMut::new(own, shape));
+        let operands = operands.log_sums(Tensor::new(&log_sums, &shape[..2])).seed(0);
+        backward.run(operands, Gradients::new(queries, keys, values, input)).unwrap();
+    });
+    assert!(running == 0 && gradients[2][0] > 0.0, "a training step allocates {running} bytes");
+    bytes as f64 / (8 * size_of_val(&numbers[..])) as f64
+}
+
 #[test]
 fn runs_allocate_nothing_and_plans_grow_no_faster_than_their_lengths() {
     for (form, types, mask) in [
@@ -124,4 +150,7 @@ fn runs_allocate_nothing_and_plans_grow_no_faster_than_their_lengths() {
         let linear = middle + 2 * middle.saturating_sub(small);
         assert!(small > 0 && large <= linear + SLACK_BYTES, "{variant:?}: {bytes:?}");
     }
+    let share = share_of_training_plans(16_384);
+    println!("At 16,384 tokens a training step's plans take {share:.2} of its tensors' memory.");
+    assert!(share < 0.5);
 }

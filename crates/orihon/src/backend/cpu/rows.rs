@@ -47,6 +47,15 @@ impl Rows {
         &mut bytemuck::cast_slice_mut(&mut self.lines)[row * self.stride..][..self.stride]
     }
 
+    /// The numbers from a row on, and how many lie between one row's start and the next.
+    pub fn onward(&self, row: usize) -> (&[f32], usize) {
+        (&bytemuck::cast_slice(&self.lines)[row * self.stride..], self.stride)
+    }
+
+    pub fn clear(&mut self, rows: usize) {
+        self.lines[..rows * self.stride / LANES].fill(Line::zeroed());
+    }
+
     /// All of the memory, without regard to rows.
     #[inline(always)]
     pub fn vectors_mut(&mut self) -> &mut [[f32; LANES]] {

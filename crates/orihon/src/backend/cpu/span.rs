@@ -158,7 +158,7 @@ impl<S: Simd, E: Stored, B: Blocks<Element = E>> Product<S> for Scores<'_, B> {
                 }
             }
         }
-        store(simd, sums, self.scores, self.first_row + row, first_panel);
+        tile::store(simd, sums, self.scores, self.first_row + row, first_panel);
     }
 }
 
@@ -183,10 +183,7 @@ impl<S: Simd, E: Stored, B: Blocks<Element = E>> Product<S> for Mix<'_, B> {
         let weights: [_; M] = std::array::from_fn(|m| &self.weights.row(row + m)[..SPAN_TOKENS]);
         let mut sums = [[simd.splat(0.0); P]; M];
         if self.resume {
-            for (row, sums) in (row..).zip(&mut sums) {
-                let vectors = &self.partials.row(row).as_chunks().0[first_panel..][..P];
-                sums.iter_mut().zip(vectors).for_each(|(sum, vector)| *sum = simd.load(vector));
-            }
+            sums = tile::load(simd, self.partials, row, first_panel);
         }
         let blocks = blocks_of(&self.seen);
         for block in blocks.start..if B::JOINED { blocks.start + 1 } else { blocks.end } {
@@ -210,22 +207,6 @@ impl<S: Simd, E: Stored, B: Blocks<Element = E>> Product<S> for Mix<'_, B> {
             });
             tile::accumulate(simd, &mut sums, left, right);
         }
-        store(simd, sums, self.partials, row, first_panel);
-    }
-}
-
-#[inline(always)]
-fn store<S: Simd, const M: usize, const P: usize>(
-    simd: S,
-    sums: [[S::Floats; P]; M],
-    rows: &mut Rows,
-    first_row: usize,
-    first_panel: usize,
-) {
-    for (row, sums) in (first_row..).zip(sums) {
-        let vectors = &mut rows.row_mut(row).as_chunks_mut().0[first_panel..][..P];
-        for (vector, sum) in vectors.iter_mut().zip(sums) {
-            *vector = simd.to_array(sum);
-        }
+        tile::store(simd, sums, self.partials, row, first_panel);
     }
 }

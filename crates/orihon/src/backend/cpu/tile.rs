@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::rows::Rows;
 use super::simd::{LANES, Simd, Stored};
 
 /// The most rows in a tile, on any instruction set.
@@ -171,4 +172,35 @@ fn across<S: Simd, T: Product<S>, const M: usize>(
             }
         },
     );
+}
+
+#[inline(always)]
+pub fn load<S: Simd, const M: usize, const P: usize>(
+    simd: S,
+    rows: &Rows,
+    first_row: usize,
+    first_panel: usize,
+) -> [[S::Floats; P]; M] {
+    let mut sums = [[simd.splat(0.0); P]; M];
+    for (row, sums) in (first_row..).zip(&mut sums) {
+        let vectors = &rows.row(row).as_chunks().0[first_panel..][..P];
+        sums.iter_mut().zip(vectors).for_each(|(sum, vector)| *sum = simd.load(vector));
+    }
+    sums
+}
+
+#[inline(always)]
+pub fn store<S: Simd, const M: usize, const P: usize>(
+    simd: S,
+    sums: [[S::Floats; P]; M],
+    rows: &mut Rows,
+    first_row: usize,
+    first_panel: usize,
+) {
+    for (row, sums) in (first_row..).zip(sums) {
+        let vectors = &mut rows.row_mut(row).as_chunks_mut().0[first_panel..][..P];
+        for (vector, sum) in vectors.iter_mut().zip(sums) {
+            *vector = simd.to_array(sum);
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use super::Target;
 use super::attention::Route;
+use super::attention::backward::Method;
 use super::compile::Nvrtc;
 use super::kernel::Spec;
 use crate::ops::attention::DataType::{Bf16, Bool, F16, F32, Fp8};
@@ -84,9 +85,31 @@ fn nvrtc_compiles_each_variant_of_attention() {
         Variant { query_heads: 128, page_keys: 16, ..latent(F16) },
         Variant { softcap: Some(50.0), sinks: true, mask: Some(Bool), ..latent(Bf16) },
         latent(F32),
+        Variant { dropout: 0.1, ..heads(Bf16, 64) },
     ];
     compile_for_each_target(|target| {
         let paths = variants.iter().flat_map(|variant| Route::new(*variant, target).paths);
         paths.flat_map(|path| path.specs()).chain(super::library::specs()).collect()
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC, but no GPU"]
+fn nvrtc_compiles_each_variant_of_the_backward_pass() {
+    let heads = |data_type, size| Variant::new(data_type, 8, 2, size);
+    let bent = Variant { softcap: Some(50.0), alibi: true, sinks: true, ..heads(F16, 80) };
+    let variants = [
+        heads(Bf16, 64),
+        heads(Bf16, 128),
+        Variant { mask: Some(Bool), dropout: 0.1, ..bent },
+        heads(F32, 256),
+        Variant { value_size: 7, ..heads(F16, 33) },
+    ];
+    compile_for_each_target(|target| {
+        let methods = variants.iter().map(|&variant| {
+            let hoppers = Method::on_hopper(variant).filter(|_| target.on_hopper);
+            hoppers.unwrap_or_else(|| Method::general(variant, target))
+        });
+        methods.flat_map(|method| method.passes()).map(|(_, spec)| spec).collect()
     });
 }

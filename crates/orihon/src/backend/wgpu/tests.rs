@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use super::attention::Tensors;
+use super::attention::backward::{Gradients, Work};
 use super::call::Bound;
 use super::library::rows;
-use super::shader::Shader;
+use super::shader::{Role, Shader};
 use super::stage::Wgpu;
 use super::stage::design::{Design, Setting};
 use crate::attention::{Attention, Batch, Context, DataType, Operands, Plan, Tensor, TensorMut};
@@ -17,7 +19,7 @@ use crate::backend::conformance::check_backend;
 use crate::backend::library::Direction;
 use crate::backend::{Backend, Stage, StageOptions};
 use crate::device::wgpu::{Abilities, Adapter, Matrices};
-use crate::ops::attention::{Place, View};
+use crate::ops::attention::{Place, Variant, View};
 use crate::ops::{Element, Op, Pool, Pooling, Program};
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -73,7 +75,32 @@ fn all_shaders(abilities: Abilities) -> HashSet<Shader> {
         calls.extend([rows::copy([own; 2], (), 1), rows::largest(own, ())]);
         shaders.extend(calls.into_iter().map(|(call, _)| call.shader));
     }
+    for size in [64, 128, 256] {
+        shaders.extend(backward_shaders(size));
+    }
     shaders
+}
+
+fn backward_shaders(size: usize) -> impl Iterator<Item = Shader> {
+    let own = Bound { view: View::dense(Place::Host, 0, DataType::F32, [1; 4]), buffer: () };
+    let (given, maybe) = (|| own.clone(), || Some(own.clone()));
+    let tensors = Tensors {
+        queries: given(),
+        keys: given(),
+        values: given(),
+        output: given(),
+        log_sums: maybe(),
+        mask: maybe(),
+        slopes: maybe(),
+        sinks: maybe(),
+        seed: 0,
+        plan: (),
+        partials: (),
+        role: Role::ReadBesideWriter,
+    };
+    let gradients = Gradients { rows: [(); 4].map(|()| given()), sinks: maybe() };
+    let variant = Variant { dropout: 0.5, ..Variant::new(DataType::F32, 1, 1, size) };
+    Work::default().calls(&variant, &tensors, &gradients).into_iter().map(|(call, _)| call.shader)
 }
 
 fn wgsl_files(folder: &Path) -> Vec<String> {

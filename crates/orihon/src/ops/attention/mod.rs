@@ -2,14 +2,17 @@
 //!
 //! A query's score for a key is their dot product times the scale. The softcap bends it, ALiBi
 //! subtracts the head's slope times their distance, and the mask adds to it or hides the key. A
-//! sink is one more score, of a key whose value is zero.
+//! sink is one more score, of a key whose value is zero. Dropout comes after the softmax, and so
+//! leaves the log-sum-exp as it is.
 
 mod data_type;
+mod dropout;
 mod view;
 
 use std::ops::Range;
 
 pub use data_type::DataType;
+pub use dropout::Dropout;
 pub use view::{Place, View};
 
 /// A reach that no sequence exceeds, and that leaves a kernel room to add a position in 32 bits.
@@ -42,13 +45,15 @@ pub struct Variant {
     pub alibi: bool,
     pub sinks: bool,
     pub mask: Option<DataType>,
+    /// The share of weights that are dropped. Below one.
+    pub dropout: f32,
     /// Whether a sequence's results have to be the same bits in any batch.
     pub invariant: bool,
     /// Whether the products may be taken in FP8.
     pub allow_fp8: bool,
 }
 
-/// One sequence of a batch. It has at least one token, and may have no key.
+/// One sequence of a batch. It may have no key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sequence {
     /// Its place among the caller's sequences, for masks and slopes.
@@ -66,7 +71,10 @@ pub struct Sequence {
 /// What attention is planned for.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Batch {
+    /// Each has at least one token.
     pub sequences: Vec<Sequence>,
+    /// Those that have none. Only a backward pass has work for them: their keys get zeros.
+    pub idle: Vec<Sequence>,
     pub tables: Vec<u32>,
 }
 
@@ -86,6 +94,19 @@ pub struct Operands {
     /// f32, by sequence and head on the last two axes, which broadcast likewise.
     pub slopes: Option<View>,
     /// f32, by head on the last axis.
+    pub sinks: Option<View>,
+    /// Of dropout.
+    pub seed: u64,
+}
+
+/// A loss's gradients, each in the shape and type of its operand. A backward pass reads the first,
+/// and writes the others.
+#[derive(Debug, Clone, Copy)]
+pub struct Gradients {
+    pub output: View,
+    pub queries: View,
+    pub keys: View,
+    pub values: View,
     pub sinks: Option<View>,
 }
 
@@ -116,6 +137,7 @@ impl Variant {
             alibi: false,
             sinks: false,
             mask: None,
+            dropout: 0.0,
             invariant: false,
             allow_fp8: false,
         }
@@ -129,6 +151,10 @@ impl Variant {
     /// Whether a score is more than a scaled product.
     pub fn bends(&self) -> bool {
         self.softcap.is_some() || self.alibi || self.mask.is_some()
+    }
+
+    pub fn drops(&self) -> bool {
+        self.dropout > 0.0
     }
 
     /// The columns of the tensor of keys.
@@ -148,5 +174,58 @@ impl Variant {
         let within = |key: isize| key.clamp(0, sequence.keys as isize) as usize;
         within(position + tokens.start as isize - before as isize)
             ..within(position + (tokens.end + after) as isize)
+    }
+
+    /// Those of `keys` that any token of the sequence reaches.
+    pub fn reached(&self, sequence: &Sequence, keys: Range<usize>) -> Range<usize> {
+        let all =
+            if sequence.tokens == 0 { 0..0 } else { self.visible(sequence, 0..sequence.tokens) };
+        keys.start.clamp(all.start, all.end)..keys.end.clamp(all.start, all.end)
+    }
+
+    /// The tokens that reach any of these keys.
+    pub fn seeing(&self, sequence: &Sequence, keys: Range<usize>) -> Range<usize> {
+        let (keys, [before, after]) = (self.reached(sequence, keys), self.reach);
+        let position = self.position(sequence);
+        let within = |key: isize| (key - position).clamp(0, sequence.tokens as isize) as usize;
+        let tokens =
+            within(keys.start as isize - after as isize)..within((keys.end + before) as isize);
+        if keys.is_empty() { 0..0 } else { tokens }
+    }
+}
+
+impl Operands {
+    /// The tensors of rows, with their names in messages.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn named(&self) -> [(&'static str, View); 4] {
+        [
+            ("queries", self.queries),
+            ("keys", self.keys),
+            ("values", self.values),
+            ("output", self.output),
+        ]
+    }
+}
+
+impl Gradients {
+    pub const NAMES: [&str; 4] = [
+        "the queries' gradient",
+        "the keys' gradient",
+        "the values' gradient",
+        "the output's gradient",
+    ];
+
+    /// As [`Operands::named`].
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn named(&self) -> [(&'static str, View); 4] {
+        let views = [self.queries, self.keys, self.values, self.output];
+        std::array::from_fn(|index| (Self::NAMES[index], views[index]))
+    }
+}
+
+impl Batch {
+    /// With the idle ones.
+    pub fn all(&self) -> impl Iterator<Item = &Sequence> + Clone {
+        self.sequences.iter().chain(&self.idle)
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 pub use workloads::attention_workloads;
 
-use super::case::Staged;
+use super::case::{Staged, Training};
 use super::{Case, Rig};
 use crate::Result;
 use crate::attention::Plan;
@@ -34,13 +34,15 @@ pub enum Call {
     RunAgain,
     /// On a GPU, the replay of a graph that captured a run.
     Replay,
+    Backward,
 }
 
 #[derive(Debug, Clone)]
 pub struct Measurement {
     /// The median of the runs.
     pub seconds: f64,
-    /// Causal attention of equally many queries and keys counts half, as in the papers.
+    /// Causal attention of equally many queries and keys counts half, and a backward pass two and a
+    /// half forward ones, as in the papers.
     pub flops_per_second: f64,
     /// Of keys and values, each read once.
     pub bytes_per_second: f64,
@@ -49,12 +51,15 @@ pub struct Measurement {
 
 /// Compiles the kernels of all `workloads` at once, which is quicker than each in its turn.
 pub fn prepare_workloads(rig: &Rig, workloads: &[Workload]) {
-    let kernels = |case: &Case| (case.attention(), case.form, case.longest().0 == 1);
+    let kernels = |Workload { case, call, .. }: &Workload| {
+        (case.attention(), case.form, case.longest().0 == 1, *call == Call::Backward)
+    };
     thread::scope(|scope| {
-        for (index, Workload { case, .. }) in workloads.iter().enumerate() {
-            if workloads[..index].iter().all(|earlier| kernels(&earlier.case) != kernels(case)) {
+        for (index, own @ Workload { case, call, .. }) in workloads.iter().enumerate() {
+            if workloads[..index].iter().all(|earlier| kernels(earlier) != kernels(own)) {
                 // Measuring it meets any error again.
                 scope.spawn(|| drop(case.plan(rig)));
+                scope.spawn(|| drop((*call == Call::Backward).then(|| case.backward(rig))));
             }
         }
     });
@@ -64,8 +69,18 @@ impl Workload {
     pub fn measure(&self, rig: &Rig) -> Result<Measurement> {
         let case = &self.case;
         let (mut plan, mut staged) = (case.plan(rig)?, Staged::with_noise(case, rig)?);
-        let call = if self.call == Call::RunAgain { Plan::run_again } else { Plan::run };
-        let seconds = median(self.times(rig, &mut || call(&mut plan, staged.operands()))?);
+        let (times, kernels, passes) = if self.call == Call::Backward {
+            let (mut backward, mut training) =
+                (case.backward(rig)?, Training::new(case, rig, true)?);
+            plan.run(staged.operands())?;
+            let times =
+                self.times(rig, &mut || backward.run(staged.saved(), training.gradients()))?;
+            (times, backward.kernels(), 2.5)
+        } else {
+            let call = if self.call == Call::RunAgain { Plan::run_again } else { Plan::run };
+            (self.times(rig, &mut || call(&mut plan, staged.operands()))?, plan.kernels(), 1.0)
+        };
+        let seconds = median(times);
 
         let halved = case.window == Case::CAUSAL && case.lengths.iter().all(|own| own.0 == own.1);
         let keys = case.lengths.iter().map(|(_, keys)| keys).sum();
@@ -73,9 +88,10 @@ impl Workload {
             case.cache_layouts([1, keys, case.kv_heads]).iter().map(|l| l.end()).sum();
         Ok(Measurement {
             seconds,
-            flops_per_second: case.products() as f64 * if halved { 1.0 } else { 2.0 } / seconds,
+            flops_per_second: case.products() as f64 * if halved { passes } else { 2.0 * passes }
+                / seconds,
             bytes_per_second: bytes as f64 / seconds,
-            kernels: plan.kernels(),
+            kernels,
         })
     }
 

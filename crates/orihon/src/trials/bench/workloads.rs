@@ -15,11 +15,15 @@ impl Workload {
         let call = if case.longest().0 == 1 { Call::Replay } else { Call::Run };
         Self { name: name.into(), case: Case { log_sums: false, ..case }, call }
     }
+
+    fn backward(name: &str, case: Case) -> Self {
+        Self { name: format!("backward {name}"), case, call: Call::Backward }
+    }
 }
 
 /// Those that suit the rig's device.
 pub fn attention_workloads(rig: &Rig) -> Vec<Workload> {
-    if rig.is_cuda() { [compared(), others()].concat() } else { on_cpu() }
+    if rig.is_cuda() { [compared(), others(), training()].concat() } else { on_cpu() }
 }
 
 fn compared() -> Vec<Workload> {
@@ -64,6 +68,28 @@ fn others() -> Vec<Workload> {
     sizes.into_iter().chain(options.map(|(name, case)| Workload::new(name, case))).collect()
 }
 
+fn training() -> Vec<Workload> {
+    let mut rows = Vec::new();
+    for size in [64, 128] {
+        for (name, window) in [("full", None), ("causal", Case::CAUSAL)] {
+            for n in [4096, 16384] {
+                let case = Case { window, ..dense(Bf16, n, size) };
+                rows.push(Workload::backward(&format!("{name} n={n} d={size}"), case));
+            }
+        }
+    }
+    let dropping = Case { dropout: 0.1, ..dense(Bf16, 4096, 128) };
+    rows.push(Workload::new("dropout n=4096 d=128", dropping.clone()));
+    let options = [
+        ("with dropout", dropping),
+        ("invariant", Case { invariant: true, ..dense(Bf16, 4096, 128) }),
+        ("at d=256", dense(Bf16, 4096, 256)),
+        ("in f32", dense(F32, 1024, 64)),
+    ];
+    rows.extend(options.map(|(name, case)| Workload::backward(name, case)));
+    rows
+}
+
 fn on_cpu() -> Vec<Workload> {
     let prefill = Case {
         form: Form::Dense,
@@ -73,7 +99,11 @@ fn on_cpu() -> Vec<Workload> {
     };
     let decode = |(batch, n)| Workload::new(format!("decode {batch}x{n}"), paged(batch, 1, n));
     let decodes = [(1, 4096), (1, 32768), (16, 1024)].map(decode);
-    [Workload::new("f32 causal n=4096 d=128", prefill)].into_iter().chain(decodes).collect()
+    let backward = Workload::backward("causal n=4096 d=128", prefill.clone());
+    [Workload::new("f32 causal n=4096 d=128", prefill), backward]
+        .into_iter()
+        .chain(decodes)
+        .collect()
 }
 
 fn dense(data_type: DataType, n: usize, size: usize) -> Case {

@@ -5,6 +5,7 @@ use crate::attention::DataType::{Bf16, Bool, F16, F32, Fp8};
 use crate::ops::random;
 
 const MAX_PRODUCTS: usize = 1 << 26;
+const MAX_TRAINING_PRODUCTS: usize = 1 << 24;
 const MAX_CACHE_NUMBERS: usize = 1 << 20;
 
 /// A series of random choices.
@@ -75,6 +76,26 @@ impl Case {
         case
     }
 
+    /// One that has a backward pass.
+    pub fn random_training(seed: u64) -> Self {
+        let (dice, any) = (&mut Dice::new(!seed), Self::random(1000 + seed));
+        let [key_size, value_size] = [any.key_size, any.value_size].map(|size| size.min(256));
+        let mut case = Self {
+            form: if any.form == Form::Dense { Form::Dense } else { Form::Ragged },
+            query_heads: any.query_heads.min(8 * any.kv_heads),
+            key_size,
+            value_size,
+            latent: false,
+            cache_type: any.query_type,
+            dropout: dice.pick(&[0.0, 0.0, 0.1, 0.6]),
+            log_sums: true,
+            allow_fp8: false,
+            ..any
+        };
+        case.shorten_while(|case| case.products() > MAX_TRAINING_PRODUCTS);
+        case
+    }
+
     fn with_heads(seed: u64, dice: &mut Dice) -> Self {
         let data_type = dice.pick(&[Bf16, Bf16, F16, F16, F32]);
         let (kv_heads, sharing) = (dice.pick(&[1, 2, 2, 3]), dice.pick(&[1, 1, 1, 2, 3, 4, 7, 8]));
@@ -134,7 +155,13 @@ impl Case {
             let keys: usize = case.lengths.iter().map(|(_, keys)| keys).sum();
             keys * case.kv_heads * (case.key_size + case.value_size)
         };
-        while self.products() > MAX_PRODUCTS || cache_numbers(self) > MAX_CACHE_NUMBERS {
+        self.shorten_while(|case| {
+            case.products() > MAX_PRODUCTS || cache_numbers(case) > MAX_CACHE_NUMBERS
+        });
+    }
+
+    fn shorten_while(&mut self, is_large: impl Fn(&Self) -> bool) {
+        while is_large(self) {
             self.lengths.iter_mut().for_each(|(q, k)| (*q, *k) = (*q - *q / 4, *k - *k / 4));
         }
     }

@@ -1,15 +1,18 @@
 //! One combination of attention's variants, and its trial.
 
+mod derivatives;
 mod draw;
 mod numbers;
 mod placement;
 mod reference;
 mod staged;
+mod training;
 mod verdict;
 
 pub use draw::Dice;
 pub use reference::rounding;
 pub use staged::{Outcome, Staged};
+pub use training::Training;
 
 use super::Rig;
 use crate::Result;
@@ -18,7 +21,7 @@ use crate::attention::{Attention, Batch, DataType, Plan};
 /// All that a trial depends on. The fields follow [`Attention`]'s methods.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Case {
-    /// Of the numbers and the block tables.
+    /// Of the numbers, the block tables and dropout.
     pub seed: u64,
     pub form: Form,
     pub arrangement: Arrangement,
@@ -45,6 +48,7 @@ pub struct Case {
     pub alibi: bool,
     pub sinks: bool,
     pub mask: Option<Mask>,
+    pub dropout: f32,
     pub log_sums: bool,
     pub invariant: bool,
     pub allow_fp8: bool,
@@ -60,7 +64,7 @@ pub enum Form {
     Paged(usize),
 }
 
-/// Numbers that are hard on FP8 products.
+/// Numbers that are hard on FP8 products, or on a backward pass.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Hazard {
     /// Two columns of queries and keys are ten times the others, so few roundings decide a score.
@@ -69,6 +73,8 @@ pub enum Hazard {
     Drift,
     /// Runs of keys and of values differ in size.
     Steps,
+    /// The output's gradient is NaN in all sequences but the first.
+    Overflow,
 }
 
 /// How the tensors lie in memory.
@@ -127,6 +133,7 @@ impl Case {
             alibi: false,
             sinks: false,
             mask: None,
+            dropout: 0.0,
             log_sums: true,
             invariant: false,
             allow_fp8: false,
@@ -169,7 +176,7 @@ impl Case {
         } else {
             Attention::new(query_type, query_heads, self.kv_heads, key_size).value_size(value_size)
         };
-        attention = attention.cache_type(self.cache_type);
+        attention = attention.cache_type(self.cache_type).dropout(self.dropout);
         attention = self.scale.into_iter().fold(attention, Attention::scale);
         attention = self.softcap.into_iter().fold(attention, Attention::softcap);
         attention = self.mask.iter().map(|mask| mask.data_type).fold(attention, Attention::mask);

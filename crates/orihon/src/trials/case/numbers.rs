@@ -14,6 +14,7 @@ enum Series {
     Mask,
     Slopes,
     Sinks,
+    Gradients,
 }
 
 impl Case {
@@ -22,6 +23,14 @@ impl Case {
         let seed = self.seed_of(Series::Queries, [self.identity(sequence), token, head]);
         let layout = Layout::dense(self.query_type, [1, 1, 1, self.key_size]);
         row(seed, &layout, |column, x| gain * self.with_hazard(Series::Queries, token, column, x))
+    }
+
+    pub(super) fn output_gradient(&self, sequence: usize, token: usize, head: usize) -> Vec<f32> {
+        let overflows = self.hazard == Some(Hazard::Overflow) && sequence > 0;
+        let seed = self.seed_of(Series::Gradients, [self.identity(sequence), token, head]);
+        row(seed, &Layout::dense(self.query_type, [1, 1, 1, self.value_size]), |_, x| {
+            if overflows { f32::NAN } else { x }
+        })
     }
 
     /// A key with its latent, if it has one, and its value.

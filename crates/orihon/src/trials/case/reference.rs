@@ -4,17 +4,18 @@ use std::ops::Range;
 
 use super::Case;
 use crate::attention::DataType;
+use crate::ops::attention::Dropout;
 
 /// The highest relative error of rounding to `f32`.
-const F32_UNIT: f64 = 1.0 / (1 << 24) as f64;
+pub const F32_UNIT: f64 = 1.0 / (1 << 24) as f64;
 /// A sum of independent errors stays within this many times the root of the sum of their bounds'
 /// squares. That is some seven standard deviations.
 const SPREAD: f64 = 3.0;
 
 /// The whole keys and the values of one head of one sequence.
 pub struct Head {
-    keys: Vec<f64>,
-    values: Vec<f64>,
+    pub keys: Vec<f64>,
+    pub values: Vec<f64>,
     key_norms: Vec<f64>,
 }
 
@@ -25,9 +26,36 @@ pub struct Bounded {
     pub tolerance: f64,
 }
 
+/// A sum of terms whose errors are independent.
+#[derive(Clone, Copy, Default)]
+pub struct Sum {
+    pub value: f64,
+    worst: f64,
+    squares: f64,
+}
+
 pub struct Expected {
     pub output: Vec<Bounded>,
     pub log_sum: Bounded,
+}
+
+impl Sum {
+    pub fn add(&mut self, term: Bounded, factor: f64) {
+        let error = term.tolerance * factor.abs();
+        (self.value, self.worst) = (self.value + term.value * factor, self.worst + error);
+        self.squares += error * error;
+    }
+
+    pub fn error(&self) -> f64 {
+        self.worst.min(SPREAD * self.squares.sqrt())
+    }
+
+    /// With an error that all terms share, and rounded to a type.
+    pub fn stored(&self, shared_error: f64, data_type: DataType) -> Bounded {
+        let ((unit, least), error) = (rounding(data_type), self.error() + shared_error);
+        let tolerance = error + (unit * (self.value.abs() + error)).max(least);
+        Bounded { value: self.value, tolerance }
+    }
 }
 
 /// The highest error of rounding to a type: relative, and absolute among its smallest numbers.
@@ -86,31 +114,38 @@ impl Case {
         let least = if in_f16 { rounding(DataType::F16).1 } else { least };
         let summing = F32_UNIT * (8.0 + 2.0 * (scores.len() as f64).sqrt() + 2.0 * highest.abs());
 
-        // For each column: the answer, and the sum of the keys' errors and of their squares.
-        let (mut sums, mut total_error) = (vec![[0.0; 3]; self.value_size], summing);
+        let (mut sums, mut total_error) = (vec![Sum::default(); self.value_size], summing);
+        let factors = self.dropout_factors(index);
         for (key, score) in scores {
             let weight = (score.value - highest).exp() / total;
             let shift = weight * score.tolerance.exp_m1();
-            let error = shift + weight * (unit + summing) + least / total;
+            let tolerance = shift + weight * (unit + summing) + least / total;
             total_error += shift;
             for (sum, value) in sums.iter_mut().zip(&cached.values[key * self.value_size..]) {
-                let own = error * value.abs();
-                *sum = [sum[0] + weight * value, sum[1] + own, sum[2] + own * own];
+                sum.add(Bounded { value: weight, tolerance }, factors[key] * value);
             }
         }
-        let (unit, least) = rounding(self.query_type);
-        let bounded = |[value, worst, squares]: [f64; 3]| {
-            let products = worst.min(SPREAD * squares.sqrt()) + total_error * value.abs();
-            Bounded { value, tolerance: products + (unit * (value.abs() + products)).max(least) }
-        };
+        let bounded = |sum: Sum| sum.stored(total_error * sum.value.abs(), self.query_type);
         Expected {
             output: sums.into_iter().map(bounded).collect(),
             log_sum: Bounded { value: highest + total.ln(), tolerance: total_error + summing },
         }
     }
 
+    /// For each key. Only the choice of weights is the library's own.
+    pub(super) fn dropout_factors(&self, [sequence, token, head]: [usize; 3]) -> Vec<f64> {
+        let mut kept = vec![1.0; self.lengths[sequence].1];
+        Dropout::new(self.dropout, self.seed).apply([sequence, head, token], 0, &mut kept);
+        kept.into_iter().map(|own| f64::from(own) / (1.0 - f64::from(self.dropout))).collect()
+    }
+
     /// Of the keys that the query sees.
-    fn scores(&self, cached: &Head, index: [usize; 3], in_fp8: bool) -> Vec<(usize, Bounded)> {
+    pub(super) fn scores(
+        &self,
+        cached: &Head,
+        index: [usize; 3],
+        in_fp8: bool,
+    ) -> Vec<(usize, Bounded)> {
         let [sequence, token, head] = index;
         let query = Vec::from_iter(self.query(sequence, token, head).into_iter().map(f64::from));
         let (scale, query_norm) = (f64::from(self.score_scale()), dot(&query, &query).sqrt());
@@ -142,6 +177,6 @@ impl Case {
     }
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }

@@ -11,13 +11,18 @@ use crate::trials::{Rig, ensure};
 pub struct Staged {
     case: Case,
     placement: Placement,
-    /// Of queries, keys and values.
-    inputs: Vec<Buffer>,
+    inputs: Inputs,
     output: Buffer,
     log_sums: Option<(Layout, Buffer)>,
+}
+
+struct Inputs {
+    /// Of queries, keys and values.
+    buffers: Vec<Buffer>,
     mask: Option<(Layout, Buffer)>,
     slopes: Option<(Layout, Buffer)>,
     sinks: Option<(Layout, Buffer)>,
+    seed: u64,
 }
 
 /// The results by sequence and then by token and head.
@@ -71,28 +76,32 @@ impl Staged {
         Ok(Self {
             case: case.clone(),
             output: inputs.remove(3),
-            inputs,
             log_sums: case.log_sums.then(log_sums).transpose()?,
-            mask: mask.transpose()?,
-            slopes: case.alibi.then(slopes).transpose()?,
-            sinks: case.sinks.then(|| by_head(1, &|_, head| case.sink(head))).transpose()?,
+            inputs: Inputs {
+                buffers: inputs,
+                mask: mask.transpose()?,
+                slopes: case.alibi.then(slopes).transpose()?,
+                sinks: case.sinks.then(|| by_head(1, &|_, head| case.sink(head))).transpose()?,
+                seed: case.seed,
+            },
             placement,
         })
     }
 
     pub fn operands(&mut self) -> Operands<'_> {
-        let Placement { layouts, buffers } = &self.placement;
-        let [queries, keys, values] =
-            [0, 1, 2].map(|input| self.inputs[buffers[input]].tensor(&layouts[input]));
-        let mut all = Operands::new(queries, keys, values, self.output.tensor_mut(&layouts[3]));
-        if let Some((layout, buffer)) = &mut self.log_sums {
-            all = all.log_sums(buffer.tensor_mut(layout));
-        }
-        let [mask, slopes, sinks] = [&self.mask, &self.slopes, &self.sinks]
-            .map(|own| own.as_ref().map(|(layout, buffer)| buffer.tensor(layout)));
-        all = mask.into_iter().fold(all, Operands::mask);
-        all = slopes.into_iter().fold(all, Operands::slopes);
-        sinks.into_iter().fold(all, Operands::sinks)
+        let log_sums = self.log_sums.as_mut().map(|(layout, buffer)| buffer.tensor_mut(layout));
+        let output = self.output.tensor_mut(&self.placement.layouts[3]);
+        self.inputs.operands(&self.placement, output, log_sums)
+    }
+
+    /// The same, for a backward pass.
+    pub fn saved(&self) -> Operands<'_, Tensor<'_>> {
+        let log_sums = self.log_sums.as_ref().map(|(layout, buffer)| buffer.tensor(layout));
+        self.inputs.operands(
+            &self.placement,
+            self.output.tensor(&self.placement.layouts[3]),
+            log_sums,
+        )
     }
 
     /// The output and its log-sum-exp, if the case has that.
@@ -110,7 +119,8 @@ impl Staged {
     #[cfg(feature = "cuda")]
     pub fn refill(&mut self, case: &Case) -> Result<()> {
         assert_eq!(case.placement().layouts, self.placement.layouts);
-        for (buffer, image) in self.inputs.iter().zip(input_images(case, &self.placement)?) {
+        for (buffer, image) in self.inputs.buffers.iter().zip(input_images(case, &self.placement)?)
+        {
             if let Buffer::Cuda(memory) = buffer {
                 memory.write(&image)?;
             }
@@ -139,6 +149,26 @@ impl Staged {
         let stray = output.first_written().or(log_sums.and_then(|(_, own)| own.first_written()));
         ensure!(stray.is_none(), "byte {stray:?} of an output was written, and is in no row");
         Ok(Outcome(sequences))
+    }
+}
+
+impl Inputs {
+    fn operands<T>(
+        &self,
+        placement: &Placement,
+        output: T,
+        log_sums: Option<T>,
+    ) -> Operands<'_, T> {
+        let Placement { layouts, buffers } = placement;
+        let [queries, keys, values] =
+            [0, 1, 2].map(|input| self.buffers[buffers[input]].tensor(&layouts[input]));
+        let mut all = Operands::new(queries, keys, values, output).seed(self.seed);
+        let [mask, slopes, sinks] = [&self.mask, &self.slopes, &self.sinks]
+            .map(|own| own.as_ref().map(|(layout, buffer)| buffer.tensor(layout)));
+        all = log_sums.into_iter().fold(all, Operands::log_sums);
+        all = mask.into_iter().fold(all, Operands::mask);
+        all = slopes.into_iter().fold(all, Operands::slopes);
+        sinks.into_iter().fold(all, Operands::sinks)
     }
 }
 

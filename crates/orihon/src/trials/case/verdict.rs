@@ -17,7 +17,7 @@ const FP8_BIAS: f64 = 0.005;
 
 impl Bounded {
     /// The error as a share of the tolerance. It is NaN if the result is.
-    fn share(&self, result: f32) -> f64 {
+    pub(super) fn share(&self, result: f32) -> f64 {
         let result = f64::from(result);
         if result == self.value { 0.0 } else { (result - self.value).abs() / self.tolerance }
     }

@@ -11,6 +11,7 @@ mod plans;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod training;
 mod wide;
 
 use std::sync::{Mutex, mpsc};
@@ -58,7 +59,7 @@ impl Trials {
 pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
     let mut trials = Trials::default();
     let of_attention = [plans::add, faults::add, wide::add, fp8::add, latent::add, merges::add];
-    for add in of_attention.into_iter().chain([slots::add, blocks::add]) {
+    for add in of_attention.into_iter().chain([slots::add, blocks::add, training::add]) {
         add(&mut trials);
     }
     for seed in 0..RANDOM_CASES {

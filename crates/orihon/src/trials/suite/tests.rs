@@ -75,6 +75,43 @@ fn the_tolerances_notice_small_mistakes() {
 }
 
 #[test]
+fn the_gradients_tolerances_notice_small_mistakes() {
+    let rig = Rig::cpus(2).remove(0);
+    for (data_type, drift) in [(Bf16, 3e-2), (F16, 4e-3), (F32, 2e-4)] {
+        let plain = Case::new(data_type, [4, 2], 64, &[(40, 100)]);
+        let case = Case {
+            window: Some((50, 0)),
+            softcap: Some(30.0),
+            sharpness: 2.0,
+            dropout: 0.1,
+            ..plain
+        };
+        case.check_gradients(&rig).unwrap();
+        for mistaken in [
+            Case { window: Some((49, 0)), ..case.clone() },
+            Case { softcap: None, ..case.clone() },
+            Case { dropout: 0.102, ..case.clone() },
+            Case { scale: Some(0.125 * (1.0 + drift)), ..case.clone() },
+        ] {
+            let outcome = case.differentiate(&rig, &mut mistaken.backward(&rig).unwrap()).unwrap();
+            assert!(case.judge_gradients(&outcome, "").is_err(), "{mistaken:?}");
+        }
+    }
+}
+
+#[test]
+fn gradients_on_the_cpu_are_the_same_bits_with_any_number_of_threads() {
+    let case = Case { dropout: 0.1, ..training::causal(40, &[(330, 400)]) };
+    let [whole, split] = [1, 3].map(|threads| {
+        let rig = Rig::cpus(threads).remove(0);
+        let mut backward = case.backward(&rig).unwrap();
+        assert_eq!(backward.kernels().contains("two passes"), threads > 1);
+        case.differentiate(&rig, &mut backward).unwrap()
+    });
+    assert!(whole == split);
+}
+
+#[test]
 fn the_random_cases_have_every_variant_in_prefill_and_in_decode() {
     use Arrangement::{Broadcast, HeadsFirst, Packed, Padded};
     let traits = |case: &Case| {
@@ -127,5 +164,22 @@ fn cuda_plans_take_no_memory_for_each_pair_of_query_and_key() {
             let (before, _plan) = (free(), case.plan(&rig).unwrap());
             assert!(before.saturating_sub(free()) < 1 << 30, "{case:?}");
         }
+    }
+}
+
+/// The card's free memory counts the kernels and the driver's rounding too.
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_plans_for_training_take_less_than_their_tensors() {
+    let case = Case { window: Case::CAUSAL, ..Case::new(Bf16, [16, 16], 128, &[(16384, 16384)]) };
+    let tensor_bytes = 8 * case.placement().end(0);
+    for hoppers_kernels in [true, false] {
+        let rig = Rig::cuda(0, hoppers_kernels).unwrap();
+        let free = || rig.card.as_ref().unwrap().gpu.free_bytes().unwrap();
+        let (before, _plans) = (free(), (case.plan(&rig).unwrap(), case.backward(&rig).unwrap()));
+        let bytes = before.saturating_sub(free());
+        println!("{bytes} bytes of plans beside {tensor_bytes} of tensors");
+        assert!(bytes < tensor_bytes);
     }
 }

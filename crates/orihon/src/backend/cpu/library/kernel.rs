@@ -10,13 +10,14 @@ use super::simd::{LANES, Simd};
 use super::span::{self, BLOCK_TOKENS, SPAN_TOKENS};
 use super::sweep::Sweep;
 use super::{bend, numbers, partial};
-use crate::ops::attention::{Operands, Variant, View};
+use crate::ops::attention::{Dropout, Operands, Variant, View};
 
 pub struct Kernel<'a, S> {
     pub simd: S,
     variant: &'a Variant,
     tables: &'a [u32],
     operands: &'a Operands,
+    dropout: Dropout,
 }
 
 /// One thread's memory. All but `packed` have a row for each of a task's.
@@ -61,7 +62,13 @@ impl<'a, S: Simd> Kernel<'a, S> {
         tables: &'a [u32],
         operands: &'a Operands,
     ) -> Self {
-        Self { simd, variant, tables, operands }
+        Self {
+            simd,
+            variant,
+            tables,
+            operands,
+            dropout: Dropout::new(variant.dropout, operands.seed),
+        }
     }
 
     /// Of a partial.
@@ -101,7 +108,8 @@ impl<'a, S: Simd> Kernel<'a, S> {
     }
 
     pub fn emit(&self, task: &Task, row: usize, total: &[f32]) {
-        let sums = (&total[..self.variant.value_size], partial::normaliser(total));
+        let sums =
+            (&total[..self.variant.value_size], partial::normaliser(total) * self.dropout.gain);
         let at = self.locate(task, row);
         // SAFETY: promised to `new`.
         unsafe { numbers::write(self.simd, &self.operands.output, at, 0, sums) };
@@ -203,9 +211,19 @@ impl<'a, S: Simd> Kernel<'a, S> {
         let covered = blocks.start * BLOCK_TOKENS..blocks.end * BLOCK_TOKENS;
         scores[..covered.start].fill(0.0);
         scores[covered.end..SPAN_TOKENS].fill(0.0);
-        simd.enable(
+        let statistics = simd.enable(
             #[inline(always)]
             || span::soften(simd, scores, covered, visible, scale),
-        )
+        );
+        if self.variant.drops() {
+            let [_, row, head] = self.locate(task, row);
+            let (query, weights) =
+                ([sequence.index, head, row - sequence.row], &mut scores[visible.clone()]);
+            simd.enable(
+                #[inline(always)]
+                || self.dropout.apply(query, start + visible.start, weights),
+            );
+        }
+        statistics
     }
 }

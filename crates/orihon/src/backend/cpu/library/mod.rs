@@ -2,6 +2,7 @@
 //!
 //! Every `View` in this module is one that the public API has checked, as `backend::library` says.
 
+mod backward;
 mod bend;
 mod division;
 mod kernel;
@@ -22,7 +23,7 @@ use super::pool::Pool;
 use super::simd::Simd;
 use super::{partial, pool, rows, simd, span, tile};
 use crate::Result;
-use crate::backend::library::{Library, Plan, Slots};
+use crate::backend::library::{Backward, Library, Plan, Slots};
 use crate::lock::lock;
 use crate::ops::attention::{Part, Place, Variant, View};
 
@@ -88,6 +89,10 @@ impl<S: Simd> Library for CpuLibrary<S> {
 
     fn plan(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Plan>> {
         Ok(Box::new(plan::CpuPlan::new(self, variant)?))
+    }
+
+    fn backward(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Backward>> {
+        Ok(Box::new(backward::CpuBackward::new(self, variant)?))
     }
 
     fn slots(self: Arc<Self>) -> Result<Box<dyn Slots>> {

@@ -2,6 +2,7 @@
 //!
 //! A [`Route`] sends the sequences with few queries down one [`Path`], and the others down another.
 
+pub mod backward;
 mod general;
 mod hopper;
 mod scoring;
@@ -79,14 +80,15 @@ impl Route {
             Box::new(path)
         }
         let on_hopper = target.on_hopper && is_aligned(&variant);
-        if let Some(latent) = hopper::Latent::new(variant, target).filter(|_| on_hopper) {
+        let latent = hopper::Latent::new(variant, target);
+        if let Some(latent) = latent.filter(|_| on_hopper && !variant.drops()) {
             return Self {
                 variant,
                 paths: [boxed(latent.prefill()), boxed(latent)],
                 one_path: false,
             };
         }
-        let many = hopper::Fp8Prefill::new(variant, target).map(boxed);
+        let many = hopper::Fp8Prefill::new(variant, target).filter(|_| !variant.drops()).map(boxed);
         let many = many.or_else(|| hopper::Prefill::new(variant, target).map(boxed));
         let many = many.filter(|_| on_hopper);
         let many = many.unwrap_or_else(|| boxed(general::Prefill::new(variant, target)));
@@ -108,10 +110,12 @@ impl Route {
             let all = Vec::from_iter(sequences.iter().copied().chain(padding));
             return [self.paths[0].plan(&all, None, upload), Work::default()];
         }
-        // A tensor map cannot describe no keys.
+        // A tensor map cannot describe no keys. Decode has no dropout.
+        let (decodes, room) = (!self.variant.drops(), room.filter(|_| !self.variant.drops()));
         let (few, many): (Vec<_>, Vec<_>) = sequences.iter().partition(|sequence| {
             let queries = sequence.tokens * self.variant.sharing();
-            sequence.tokens == 1 || queries <= general::DECODE_QUERIES || sequence.keys == 0
+            decodes && (sequence.tokens == 1 || queries <= general::DECODE_QUERIES)
+                || sequence.keys == 0
         });
         [self.paths[0].plan(&many, None, upload), self.paths[1].plan(&few, room, upload)]
     }

@@ -7,6 +7,23 @@ constexpr float LOWEST_ADDEND = -65000;
 // Without these, a kernel folds the scale into its exponentials.
 constexpr bool BENDS = SOFTCAP || ALIBI || MASKED;
 
+// As in `ops/attention/dropout.rs`. The gain is part of `value_scale` too.
+struct Dropout {
+  u32 seeds[2], threshold;
+  float gain;
+
+  static DEVICE u32 scrambled(u32 word) {
+    word *= 0x9e3779b1;
+    return (word ^ word >> 16) * 0x85ebca6b;
+  }
+  static DEVICE u32 mixed(u32 word) { return scrambled(word) ^ scrambled(word) >> 15; }
+
+  DEVICE bool keeps(int sequence, int head, int token, int key) const {
+    const u32 of_query = mixed(mixed(mixed(seeds[0] + sequence) + head) + token);
+    return !DROPS || scrambled(of_query ^ mixed(seeds[1] + key)) >= threshold;
+  }
+};
+
 struct Scoring {
   Strided mask;  // by sequence, head and token
   u64 mask_step;
@@ -15,6 +32,7 @@ struct Scoring {
   float scale;            // turns a product into a score, or into twice the argument of the tanh
   float cap, value_scale;
   int before, after;  // how far a query sees from its position; at most 2^30
+  Dropout dropout;
 
   // What a softmax still has to multiply by.
   DEVICE float remaining_scale() const { return BENDS ? 1 : scale; }
@@ -84,10 +102,15 @@ struct Bend {
         slope(ALIBI ? -LOG2_E * *(const float*)scoring.slopes.at(0, sequence, head) : 0),
         mask(scoring.mask.at(sequence, head, token)) {}
 
-  DEVICE float operator()(float product, int key) const {
-    float score = product * scoring.scale;
+  DEVICE float operator()(float product, int key) const { return shifted(capped(product), key); }
+
+  DEVICE float capped(float product) const {
+    const float score = product * scoring.scale;
     // The hardware's own tanh is too coarse for a cap of 50.
-    if (SOFTCAP) score = scoring.cap - __fdividef(2 * scoring.cap, fast_exp2(score) + 1);
+    return SOFTCAP ? scoring.cap - __fdividef(2 * scoring.cap, fast_exp2(score) + 1) : score;
+  }
+
+  DEVICE float shifted(float score, int key) const {
     if (ALIBI) score = fmaf(slope, fabsf(float(position - key)), score);
     if (MASKED) {
       float addend = read<MASK>(mask + u32(key) * scoring.mask_step, 0);

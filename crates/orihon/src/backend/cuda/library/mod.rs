@@ -1,5 +1,6 @@
 //! The attention library in a caller's CUDA context and stream.
 
+mod backward;
 mod blocks;
 mod plan;
 mod rows;
@@ -11,8 +12,9 @@ use cudarc::driver::sys;
 use super::Target;
 use super::kernel::{Kernel, Kernels, Spec};
 use super::probe::Installation;
+use super::upload::Upload;
 use crate::Result;
-use crate::backend::library::{Library, Plan, Slots};
+use crate::backend::library::{Backward, Library, Plan, Slots};
 use crate::device::cuda::{DeviceBuffer, Gpu, PinnedBuffer, Stream};
 use crate::ops::attention::{Part, Place, Variant, View};
 
@@ -83,6 +85,10 @@ impl Library for CudaLibrary {
         Ok(Box::new(plan::CudaPlan::new(self, *variant)))
     }
 
+    fn backward(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Backward>> {
+        Ok(Box::new(backward::CudaBackward::new(self, *variant)))
+    }
+
     fn slots(self: Arc<Self>) -> Result<Box<dyn Slots>> {
         Ok(Box::new(rows::CudaSlots::new(self)))
     }
@@ -119,6 +125,14 @@ impl Growing {
             self.0 = Some(DeviceBuffer::new(gpu, (bytes + bytes / 2).max(64 << 10))?);
         }
         Ok(fits)
+    }
+
+    /// Returns as [`fit`](Self::fit) does.
+    fn send(&mut self, library: &CudaLibrary, upload: &Upload) -> Result<bool> {
+        let (stayed, mut bytes) =
+            (self.fit(&library.gpu, upload.bytes())?, vec![0; upload.bytes()]);
+        upload.write(&mut bytes);
+        self.0.iter().try_for_each(|buffer| library.stream.send(buffer, &bytes)).map(|()| stayed)
     }
 
     fn address(&self) -> u64 {

@@ -7,7 +7,7 @@ use super::super::kernel::Kernel;
 use super::super::upload::{Upload, Uploaded};
 use super::{CudaLibrary, Growing, starts_aligned};
 use crate::backend::library::{Inputs, Plan};
-use crate::ops::attention::{Batch, Operands, Variant};
+use crate::ops::attention::{Batch, Operands, Variant, View};
 use crate::{Error, Result};
 
 /// Kernels step from key to key in 32 bits.
@@ -36,22 +36,6 @@ impl CudaPlan {
         let (route, legs) = (Route::new(variant, library.target), Default::default());
         Self { library, route, legs, uploaded: Growing::default(), lists_offset: 0 }
     }
-
-    fn check_strides(&self, operands: &Operands) -> Result<()> {
-        let Operands { queries, keys, values, output, .. } = operands;
-        let named = [("queries", queries), ("keys", keys), ("values", values), ("output", output)];
-        for (name, view) in named {
-            let cause = if attention::is_aligned(&self.route.variant) && !starts_aligned(view) {
-                "its address and strides must be multiples of 16 bytes"
-            } else if view.strides[1] > MAX_TOKEN_STRIDE {
-                "its tokens must be less than 4 GiB apart"
-            } else {
-                continue;
-            };
-            return Err(Error::invalid(format!("{name}: on a GPU {cause}")));
-        }
-        Ok(())
-    }
 }
 
 impl Plan for CudaPlan {
@@ -79,11 +63,8 @@ impl Plan for CudaPlan {
             }
             leg.work = work;
         }
-        same &= self.uploaded.fit(gpu, upload.bytes())?;
         self.lists_offset = upload.lists_offset();
-        let mut bytes = vec![0; upload.bytes()];
-        upload.write(&mut bytes);
-        self.uploaded.0.iter().try_for_each(|buffer| stream.send(buffer, &bytes)).map(|()| same)
+        Ok(self.uploaded.send(&self.library, &upload)? && same)
     }
 
     fn kernels(&self) -> String {
@@ -92,7 +73,7 @@ impl Plan for CudaPlan {
     }
 
     unsafe fn run(&mut self, operands: &Operands, inputs: Inputs) -> Result<()> {
-        self.check_strides(operands)?;
+        check_strides(&self.route.variant, &operands.named())?;
         let _entered = self.library.gpu.enter()?;
         let used = self.route.paths.iter().zip(&self.legs).filter(|(_, l)| l.work.items.count > 0);
         for (path, leg) in used {
@@ -115,4 +96,18 @@ impl Plan for CudaPlan {
         }
         Ok(())
     }
+}
+
+pub fn check_strides(variant: &Variant, named: &[(&str, View)]) -> Result<()> {
+    for (name, view) in named {
+        let cause = if attention::is_aligned(variant) && !starts_aligned(view) {
+            "its address and strides must be multiples of 16 bytes"
+        } else if view.strides[1] > MAX_TOKEN_STRIDE {
+            "its tokens must be less than 4 GiB apart"
+        } else {
+            continue;
+        };
+        return Err(Error::invalid(format!("{name}: on a GPU {cause}")));
+    }
+    Ok(())
 }

@@ -144,6 +144,7 @@ impl Attention {
             mask: None,
             slopes: op.slopes.as_ref().map(by_head),
             sinks: op.sinks.as_ref().map(by_head),
+            seed: 0,
         };
         let legs = self.route.paths.iter().zip(&self.legs).zip(works);
         for ((path, leg), work) in legs.filter(|(_, work)| work.items.count > 0) {

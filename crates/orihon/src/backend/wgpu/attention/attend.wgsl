@@ -6,7 +6,6 @@
 
 const TILE = 32u;
 const PITCH = CHUNK + 1u;
-const LOWEST_ADDEND = -65000.0f;
 
 var<workgroup> asking: array<vec4f, ROWS * KEY_QUADS>;
 var<workgroup> staged: array<vec4f, TILE * PITCH>;
@@ -49,23 +48,12 @@ fn stage(item: Item, ids: Ids, tile: u32, first_quad: u32, of_values: bool) {
 }
 
 fn score(item: Item, query: Query, key: u32, product: f32) -> f32 {
-    let lag = item.position + i32(query.token) - i32(key);
-    let is_within = key >= item.start && key < item.end;
-    if !is_within || lag > i32(args.before) || -lag > i32(args.after) { return LOWEST; }
-    var bent = product * args.scale;
-    if args.softcap != 0.0 { bent = args.softcap * fine_tanh(bent / args.softcap); }
-    if slopes_GIVEN {
-        bent -= slopes_number(slopes_at(0u, 0u, item.sequence, query.head)) * f32(abs(lag));
-    }
-    if mask_GIVEN {
-        let given = mask_number(mask_at(item.sequence, query.head, query.token, key));
-        if select((given < LOWEST_ADDEND), given == 0.0, mask_TYPE == BOOL) { return LOWEST; }
-        if mask_TYPE != BOOL { bent += given; }
-    }
-    return bent;
+    if key < item.start || key >= item.end { return LOWEST; }
+    return shifted(capped(product), vec4u(item.sequence, query.head, query.token, key), item.position);
 }
 
-fn soften(row: u32) {
+// `at` is the place of the tile's first weight.
+fn soften(row: u32, at: vec4u) {
     let before = running[row];
     let first = row * (TILE + 1u);
     var peak = before.x;
@@ -73,10 +61,8 @@ fn soften(row: u32) {
     var added = 0.0;
     for (var key = 0u; key < TILE; key++) {
         let own = weights[first + key];
-        // By the bits, so that a NaN is never taken for a hidden key.
-        let is_hidden = bitcast<u32>(own) >= 0xff600000u && bitcast<u32>(own) <= 0xff800000u;
-        let weight = select(exp(own - peak), 0.0, is_hidden);
-        weights[first + key] = weight;
+        let weight = select(exp(own - peak), 0.0, is_hidden(own));
+        weights[first + key] = weight * dropout_factor(at + vec4u(0u, 0u, 0u, key));
         added += weight;
     }
     let fading = select(exp(before.x - peak), 1.0, before.x == peak);
@@ -118,7 +104,10 @@ fn main(ids: Ids) {
                 score(item, query, tile + own_key, lane_sum(products[r]));
         }
         workgroupBarrier();
-        if ids.thread < ROWS { soften(ids.thread); }
+        if ids.thread < ROWS {
+            let query = query_of(item, kv_head, ids.thread);
+            soften(ids.thread, vec4u(item.sequence, query.head, query.token, tile));
+        }
         unroll chunk in VALUE_CHUNKS {
             stage(item, ids, tile, chunk * CHUNK, true);
             if summing < ROWS {

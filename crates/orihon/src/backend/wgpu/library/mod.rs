@@ -1,5 +1,6 @@
 //! The attention library on another program's device. Each operation is one submission.
 
+mod backward;
 mod blocks;
 pub(super) mod rows;
 
@@ -10,7 +11,7 @@ use super::call::Bound;
 use super::kernel::{BINDING_ALIGNMENT, Kernels, Window};
 use super::shader::Role;
 use crate::Result;
-use crate::backend::library::{Direction, Inputs, Library, Plan, Slots};
+use crate::backend::library::{Backward, Direction, Inputs, Library, Plan, Slots};
 use crate::device::wgpu::Gpu;
 use crate::error::require;
 use crate::ops::attention::{Batch, Operands, Part, Place, Variant, View};
@@ -66,6 +67,33 @@ impl WgpuLibrary {
         })
     }
 
+    /// # Safety
+    /// As for [`bind`](Self::bind).
+    unsafe fn tensors(
+        &self,
+        operands: &Operands,
+        [plan, partials]: [&wgpu::Buffer; 2],
+    ) -> Result<Tensors<Window>> {
+        // SAFETY: the caller's promise.
+        let bind = |(name, view): (&str, View)| unsafe { self.bind(name, &view) };
+        let optional = |name, view: Option<View>| view.map(|view| bind((name, view))).transpose();
+        let [queries, keys, values, output] = operands.named().map(bind);
+        Ok(Tensors {
+            queries: queries?,
+            keys: keys?,
+            values: values?,
+            output: output?,
+            log_sums: optional("log_sums", operands.log_sums)?,
+            mask: optional("mask", operands.mask)?,
+            slopes: optional("slopes", operands.slopes)?,
+            sinks: optional("sinks", operands.sinks)?,
+            seed: operands.seed,
+            plan: Window::whole(plan),
+            partials: Window::whole(partials),
+            role: Role::ReadBesideWriter,
+        })
+    }
+
     /// Puts `words` at the start of `buffer`, or of a larger one in its place.
     fn refill(&self, buffer: &mut wgpu::Buffer, words: &[u32]) -> Result<()> {
         if buffer.size() < size_of_val(words) as u64 {
@@ -93,6 +121,10 @@ impl Library for WgpuLibrary {
             partials: self.gpu().storage(0)?,
             library: self,
         }))
+    }
+
+    fn backward(self: Arc<Self>, variant: &Variant) -> Result<Box<dyn Backward>> {
+        Ok(Box::new(backward::WgpuBackward::new(self, *variant)?))
     }
 
     fn slots(self: Arc<Self>) -> Result<Box<dyn Slots>> {
@@ -144,21 +176,7 @@ impl Plan for WgpuPlan {
 
     unsafe fn run(&mut self, operands: &Operands, _: Inputs) -> Result<()> {
         // SAFETY: the caller's promise.
-        let bind = |name, view: View| unsafe { self.library.bind(name, &view) };
-        let optional = |name, view: Option<View>| view.map(|view| bind(name, view)).transpose();
-        let tensors = Tensors {
-            queries: bind("queries", operands.queries)?,
-            keys: bind("keys", operands.keys)?,
-            values: bind("values", operands.values)?,
-            output: bind("output", operands.output)?,
-            log_sums: optional("log_sums", operands.log_sums)?,
-            mask: optional("mask", operands.mask)?,
-            slopes: optional("slopes", operands.slopes)?,
-            sinks: optional("sinks", operands.sinks)?,
-            plan: Window::whole(&self.items),
-            partials: Window::whole(&self.partials),
-            role: Role::ReadBesideWriter,
-        };
+        let tensors = unsafe { self.library.tensors(operands, [&self.items, &self.partials]) }?;
         let calls = attention::calls(&self.variant, &tensors);
         self.library.kernels.run(calls.into_iter().zip(self.plan.grids).collect())
     }

@@ -16,6 +16,9 @@ use crate::Result;
 use crate::device::cuda::Address;
 use crate::ops::attention::{DataType, Sequence, Variant};
 
+pub const ROWS: &str = include_str!("rows.cuh");
+pub const PRODUCTS: &str = include_str!("products.cuh");
+
 /// The most columns of values whose sums fit a warp's registers.
 const PART_COLUMNS: usize = 256;
 
@@ -108,7 +111,14 @@ impl Tiles {
     }
 
     fn spec(&self, source: &'static str, entry: &'static str, warps: usize) -> Spec {
-        let sources = [SCORES, include_str!("tiles.cuh"), include_str!("softmax.cuh"), source];
+        let sources = [
+            SCORES,
+            ROWS,
+            PRODUCTS,
+            include_str!("tiles.cuh"),
+            include_str!("softmax.cuh"),
+            source,
+        ];
         scoring::specialise(Spec::new(&sources, entry, 32 * warps), &self.variant)
             .format("PRODUCT", self.product_type)
             .format("TILE", self.tile_type)

@@ -41,6 +41,7 @@ KERNEL prefill(const __grid_constant__ Arguments a) {
     load_keys(key + WARP_KEYS);
     softmax.adjust(work, warp_query, key);
     softmax.absorb(a.scoring.remaining_scale());
+    if (DROPS) softmax.drop(work, warp_query, key);
 
     await_loads<1>();
     __syncthreads();

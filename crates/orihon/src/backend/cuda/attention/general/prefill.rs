@@ -24,7 +24,7 @@ impl Prefill {
         let tiles = Tiles::new(variant);
         let wide = tiles.product_type == DataType::F32;
         // Two tiles of queries halve the reads of shared memory, where registers allow.
-        let roomy = !wide && !variant.bends() && tiles.value_depth <= 128;
+        let roomy = !wide && !variant.bends() && !variant.drops() && tiles.value_depth <= 128;
         let row_tiles = if roomy && tiles.key_depth <= 192 { 2 } else { 1 };
         let sizes = [(4, if wide { 32 } else { 64 }), (4, 32), (4, 16), (2, 16), (1, 16)]
             .map(|(warps, tile_keys)| Self { tiles, warps, row_tiles, tile_keys });

@@ -1,4 +1,4 @@
-// What prefill and decode share on sm_80 and later: their items, and how tiles reach shared memory.
+// What prefill and decode share on sm_80 and later: their items, and which rows they load.
 //
 // A block takes one item, for one key head and one part of the values' columns. The item's queries
 // are (token, head) pairs, by token, of the heads that share that key head, so each key is read
@@ -30,69 +30,11 @@ struct Arguments {
   int sharing, kv_heads;
 };
 
-constexpr int WARPS = THREADS / 32;
-constexpr bool FP8_TILES = same<TILE, Fp8>;
 constexpr bool COPIES_KEYS = ALIGNED && same<TILE, CACHE>;
 constexpr bool COPIES_QUERIES = ALIGNED && same<PRODUCT, QUERY> && !same<CACHE, Fp8>;
 constexpr int LATENT_SIZE = LATENT ? VALUE_SIZE : 0;
 // Whether the latent's gain goes to its share of the scores. Queries in f16 would be rounded by it.
 constexpr bool GAINS_SCORES = LATENT && same<CACHE, Fp8> && !same<PRODUCT, F32>;
-
-// Whole lines of 128 bytes: a copy that straddles them reads half as much again from the L2 cache.
-template <class Format, int COLUMNS>
-using Row = char[(COLUMNS * sizeof(typename Format::Stored) + 127) / 128 * 128];
-using QueryRow = Row<PRODUCT, KEY_DEPTH>;
-using KeyRow = Row<TILE, KEY_DEPTH>;
-using ValueRow = Row<TILE, VALUE_DEPTH>;
-
-// Pieces of sixteen bytes trade places by row, so that ldmatrix meets no bank twice. A tile starts
-// at a multiple of eight rows.
-DEVICE u32 swizzled(u32 row, u32 byte) { return byte ^ row % 8 * 16; }
-
-// A row in global memory. One that is not real becomes zeros: its memory may hold a NaN.
-struct Source {
-  const char* start;
-  bool real;
-};
-
-// LANES threads start to fill the bytes from FIRST to END of ROWS rows, of which `length` come from
-// the source. Without a `policy`, the cache follows its own.
-template <int ROWS, int LANES, int FIRST, int END, class Line, class Locate>
-DEVICE void copy(Line* tile, int length, Locate locate, const u64* policy) {
-  constexpr int PIECES = (END - FIRST) / 16;
-#pragma unroll
-  for (int first = 0; first < ROWS * PIECES; first += LANES) {
-    const u32 index = first + threadIdx.x % LANES, row = index / PIECES, byte = index % PIECES * 16;
-    const Source source = locate(row);
-    if (ROWS * PIECES % LANES != 0 && row >= ROWS) break;
-    const u32 to = shared_address(tile[row]) + swizzled(row, FIRST + byte);
-    const u32 bytes = source.real && byte < length ? 16 : 0;
-    if (policy)
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                   "l"(source.start + byte), "r"(bytes), "l"(*policy));
-    else
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(source.start + byte), "r"(bytes));
-  }
-}
-
-// The same at once and in columns, a number at a time. `put` gets a row, a column and its value.
-template <class From, int ROWS, int LANES, int FIRST, int END, class Locate, class Put>
-DEVICE void convert(int length, Locate locate, Put put) {
-#pragma unroll 8
-  for (int first = 0; first < ROWS * (END - FIRST); first += LANES) {
-    const u32 index = first + threadIdx.x % LANES;
-    const u32 row = index / (END - FIRST), column = index % (END - FIRST);
-    const Source source = locate(row);
-    const bool real = row < ROWS && source.real && column < length;
-    const float value = real ? read<From>(source.start, column) : 0;
-    if (row < ROWS) put(row, FIRST + column, value);
-  }
-}
-
-template <class Format, class Line> DEVICE void put(Line* tile, u32 row, u32 column, float value) {
-  write<Format>(tile[row] + swizzled(row, column * sizeof(typename Format::Stored)), 0, value);
-}
 
 // A block's share of the work.
 template <int QUERIES> struct Work {
@@ -184,12 +126,6 @@ template <int QUERIES> struct Work {
 
   // `column` is even, and counts within this block's part.
   DEVICE void emit(char* row, int column, float first, float second) const {
-    if (column >= columns) return;
-    if (ALIGNED) {
-      write_pair<OUTPUT>(row, first_column + column, first, second);
-    } else {
-      write<OUTPUT>(row, first_column + column, first);
-      if (column + 1 < columns) write<OUTPUT>(row, first_column + column + 1, second);
-    }
+    write_within<OUTPUT>(row, first_column + column, first_column + columns, first, second);
   }
 };

@@ -78,6 +78,19 @@ struct Consumer {
     }
   }
 
+  DEVICE void drop_weights() {
+    const int sequence = item->sequence, first_token = item->token;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+      const int query = warp_query + 8 * row + lane / 4, head = task.head(*item, query);
+      const int token = first_token + (query >> task.packing);
+#pragma unroll
+      for (int i = 0; i < TILE_KEYS / 4; i++)
+        if (!task.scoring.dropout.keeps(sequence, head, token, key + lane % 4 * 2 + i / 2 * 8 + i % 2))
+          scores[i / 2 * 4 + 2 * row + i % 2] = 0;
+    }
+  }
+
   DEVICE void adjust_scores() {
     if (BENDS) bend_scores();
     check_reach([&](int i, bool reached) { scores[i] = reached ? scores[i] : -INFINITY; });

@@ -17,7 +17,7 @@ use crate::Result;
 use crate::device::cuda::{Address, Axis, TensorMap};
 use crate::ops::attention::View;
 
-const PRODUCTS: &str = include_str!("products.cuh");
+pub const PRODUCTS: &str = include_str!("products.cuh");
 const SOFTMAX: &str = include_str!("softmax.cuh");
 const ITEMS: &str = include_str!("items.cuh");
 const CONSUMER: &str = include_str!("consumer.cuh");
@@ -45,7 +45,7 @@ impl Task {
 
 /// Describes a tensor of 16-bit numbers with its other axes in this `order` after the columns. A
 /// box spans `extent` of the first two.
-fn tensor_map(view: &View, order: [usize; 3], extent: [usize; 2]) -> Result<TensorMap> {
+pub fn tensor_map(view: &View, order: [usize; 3], extent: [usize; 2]) -> Result<TensorMap> {
     let axes = order.map(|axis| Axis { length: view.shape[axis], stride: view.strides[axis] });
     TensorMap::new(view.address, view.shape[3], axes, extent)
 }

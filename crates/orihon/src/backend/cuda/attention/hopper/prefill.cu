@@ -22,7 +22,7 @@ struct Arguments {
 
 constexpr int KEY_STEPS = (KEY_SIZE + 15) / 16, KEY_COLUMNS = (KEY_SIZE + 63) / 64 * 64;
 // Queries in registers spare shared memory a third of the scores' reads, where there is room.
-constexpr bool HOLD_QUERIES = KEY_COLUMNS == 128 && VALUE_COLUMNS <= 128 && !BENDS;
+constexpr bool HOLD_QUERIES = KEY_COLUMNS == 128 && VALUE_COLUMNS <= 128 && !BENDS && !DROPS;
 constexpr int QUERY_STAGES = STAGES / 2;
 
 struct Shared {
@@ -141,6 +141,7 @@ struct WideConsumer : Consumer {
       shared.query_ring.release(items_begun - 1);
     adjust_scores();
     softmax.absorb(scores, task.scoring.remaining_scale());
+    if (DROPS) drop_weights();
   }
 
   DEVICE void pack_weights() {

@@ -47,8 +47,8 @@ impl Prefill {
         let planner = Planner {
             variant,
             // With small heads the softmax outlasts the products, and a third warpgroup fills the
-            // gap. Bent scores need its registers.
-            queries: if small && !variant.bends() { 192 } else { 128 },
+            // gap. Bent scores and dropout need its registers.
+            queries: if small && !variant.bends() && !variant.drops() { 192 } else { 128 },
             tile_keys: match key_size {
                 257.. => 32,
                 ..=192 if value_size <= 128 && variant.mask.is_none() => 128,

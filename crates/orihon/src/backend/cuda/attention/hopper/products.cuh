@@ -5,15 +5,17 @@
 #define TYPES(format) JOIN(TYPES_, format)
 
 // d = a b, or d += a b. The rows of b's tile are columns of d, or with TRANSPOSE the inner axis.
-// The letters number the operands that follow the sums.
+// With TRANSPOSE_A those of a's tile are the inner axis too. The letters number the operands that
+// follow the sums.
 #define DEFINE_WGMMA(n, sums, A, B, C, D, E, F, G)                                                 \
-  template <int TRANSPOSE = 0>                                                                     \
+  template <int TRANSPOSE = 0, int TRANSPOSE_A = 0>                                                \
   DEVICE void multiply(float (&d)[sums], Operand a, Operand b, bool add) {                         \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #C ", 0;"                                      \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16" TYPES(CACHE)                         \
-                 "{" SUMS_##sums "}, %" #A ", %" #B ", p, 1, 1, 0, %" #D "; }"                     \
+                 "{" SUMS_##sums "}, %" #A ", %" #B ", p, 1, 1, %" #E ", %" #D "; }"               \
                  : BIND_##sums(0)                                                                  \
-                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int(add)), "n"(TRANSPOSE));       \
+                 : "l"(a.descriptor()), "l"(b.descriptor()), "r"(int(add)), "n"(TRANSPOSE),        \
+                   "n"(TRANSPOSE_A));                                                              \
   }                                                                                                \
   template <int TRANSPOSE = 0>                                                                     \
   DEVICE void multiply(float (&d)[sums], const u32 (&a)[4], Operand b, bool add) {                 \

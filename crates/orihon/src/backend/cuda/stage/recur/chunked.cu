@@ -94,7 +94,7 @@ DEVICE void prepare(Chunk& chunk, float (&overlaps)[SIDE][SIDE], const float* ro
   bring(chunk.keys, rows + KEYS + key_head_of(head) * KEY_SIZE, tokens);
 
   // Of g. A decay may have been rounded to zero, and the differences have to stay finite.
-  float logarithm = fmaxf(__log2f(scalars.x), -64);
+  float logarithm = fmaxf(log2f(scalars.x), -64);
 #pragma unroll
   for (int distance = 1; distance < SIDE; distance *= 2) {
     const float earlier = __shfl_up_sync(ALL_LANES, logarithm, distance, SIDE);

@@ -88,6 +88,7 @@ impl Design {
             mask: None,
             slopes,
             sinks,
+            seed: 0,
             plan: self.need(Held::Plan(group), 0),
             partials: self.need(Held::Partials, attention::partial_bytes(&variant) / 4),
             role: Role::Read,
