@@ -1,0 +1,30 @@
+#![doc = include_str!("../README.md")]
+
+mod attend;
+mod cache;
+mod device;
+mod graph;
+mod growing;
+mod options;
+mod views;
+
+pub use attend::{attention, ragged_attention};
+pub use cache::Cache;
+pub use growing::CacheShape;
+pub use options::Options;
+pub use orihon::attention::Batch;
+pub use orihon::memory::Pool;
+
+fn wrap(error: orihon::Error) -> candle_core::Error {
+    candle_core::Error::wrap(error)
+}
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            candle_core::bail!($($message)+)
+        }
+    };
+}
+use require;
