@@ -9,6 +9,7 @@ use crate::{Options, Result, attention};
 
 /// Makes an [`Attention`]. The fields follow the methods of [`Options`].
 #[derive(Config, Debug)]
+#[non_exhaustive]
 pub struct AttentionConfig {
     /// Whether a query sees no key after its own position.
     #[config(default = false)]

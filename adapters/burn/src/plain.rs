@@ -19,7 +19,11 @@ pub fn attend(problem: Problem) -> Tensor<4> {
             .repeat_dim(2, heads / kv_heads)
             .reshape([batch, heads, length, size])
     });
-    let mut scores = queries.matmul(keys.swap_dims(2, 3)).cast(DType::F32) * scale;
+    let products = queries.matmul(keys.swap_dims(2, 3));
+    if shape.contains(&0) {
+        return products.matmul(values);
+    }
+    let mut scores = products.cast(DType::F32) * scale;
     let reach = if options.causal { length as i64 - tokens as i64 } else { length as i64 };
     let mut hidden = Tensor::<2, Bool>::tril_mask([tokens, length], reach, &device).expand(shape);
     if let Some(addends) = addends {
@@ -34,6 +38,7 @@ pub fn attend(problem: Problem) -> Tensor<4> {
             Some(seed) => {
                 Tensor::from_data(kept(options.dropout, seed, shape), (&device, DType::F32))
             }
+            // On the device, and so from Burn's generator.
             None => weights.random_like(Distribution::Bernoulli(1.0 - options.dropout)),
         };
         weights = weights * kept / (1.0 - options.dropout);

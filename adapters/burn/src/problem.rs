@@ -101,6 +101,10 @@ fn take_addends(
     let bias = options.bias.take().map(Tensor::without_autodiff);
     let Some(mask) = options.mask.take().map(Tensor::without_autodiff) else { return Ok(bias) };
     check("mask", mask.dims(), mask.device())?;
+    // Burn cannot expand an empty axis, and there is no score to hide.
+    if batch * tokens * length == 0 {
+        return Ok(None);
+    }
     let bias =
         bias.unwrap_or_else(|| Tensor::zeros(mask.dims(), (&mask.device(), queries.dtype())));
     let shape: [usize; 4] = std::array::from_fn(|axis| match mask.dims()[axis] {

@@ -178,6 +178,14 @@ fn only_some_inputs_may_want_gradients() {
 }
 
 #[test]
+fn a_query_without_keys_gives_zeros_under_a_mask_too() {
+    let device = Device::flex();
+    let [q, none] = [3, 0].map(|length| Tensor::<4>::ones([1, 1, length, 8], &device));
+    let options = Options::new().mask(Tensor::<4, Bool>::empty([1, 1, 3, 0], &device));
+    assert_eq!(floats(attention(q, none.clone(), none, options).unwrap()), [0.0; 24]);
+}
+
+#[test]
 fn an_argument_that_does_not_fit_is_named() {
     let device = Device::flex().autodiff();
     let of = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);

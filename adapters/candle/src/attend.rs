@@ -19,6 +19,7 @@ pub fn attention(
     options: &Options,
 ) -> Result<Tensor> {
     let described = describe([queries, keys, values], 4)?;
+    check_mask(options, [queries.dim(1)?, keys.dim(1)?])?;
     let batch = Batch::dense(queries.dim(0)?, queries.dim(1)?, keys.dim(1)?);
     attend([queries, keys, values], described, batch, options)
 }
@@ -41,7 +42,21 @@ pub fn ragged_attention(
         given == wanted,
         "lengths: they add up to {given:?} queries and keys, and the tensors have {wanted:?}"
     );
+    check_mask(
+        options,
+        lengths.iter().fold([0; 2], |most, own| [most[0].max(own.0), most[1].max(own.1)]),
+    )?;
     attend([queries, keys, values], described, Batch::ragged(lengths.iter().copied()), options)
+}
+
+/// The library would read the first rows of a larger one, which for a causal mask are the wrong ones.
+fn check_mask(options: &Options, longest: [usize; 2]) -> Result<()> {
+    let Some(&[_, _, queries, keys]) = options.mask.as_ref().map(Tensor::dims) else {
+        return Ok(());
+    };
+    let fits = [queries, keys].into_iter().zip(longest).all(|(own, most)| own == most || own == 1);
+    require!(fits, "mask: expected {longest:?} queries and keys, not {:?}", [queries, keys]);
+    Ok(())
 }
 
 fn describe([queries, keys, values]: [&Tensor; 3], rank: usize) -> Result<Attention> {
@@ -93,6 +108,8 @@ fn attend(
 /// An op of Candle's has at most three inputs. So the output is multiplied by a one that has the
 /// sinks' slope: raising a sink takes its weight's share from the output.
 fn tie_to_sinks(output: &Tensor, sinks: &Tensor, log_sums: &Tensor) -> Result<Tensor> {
+    // Infinities would have no difference.
+    let (sinks, log_sums) = (&sinks.maximum(-1e30)?, &log_sums.maximum(-1e30)?);
     let weights = sinks.detach().broadcast_sub(log_sums)?.exp()?;
     let one = (weights.broadcast_mul(&(sinks.detach() - sinks)?)? + 1.0)?;
     output.to_dtype(DType::F32)?.broadcast_mul(&one.unsqueeze(D::Minus1)?)?.to_dtype(output.dtype())

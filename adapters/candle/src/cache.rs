@@ -7,7 +7,7 @@ use orihon::attention::{self, Attention, Batch, DataType, Operands, TensorMut};
 use orihon::memory::Pool;
 
 use crate::device::with_plans;
-use crate::growing::Growing;
+use crate::growing::{Growing, check_block_size};
 use crate::views::{self, Output, check, read, readable, share_storage};
 use crate::{CacheShape, Options, graph, require};
 
@@ -27,7 +27,7 @@ pub struct Cache {
 
 enum Blocks {
     Given([Tensor; 2]),
-    Growing(Growing),
+    Growing(Box<Growing>),
 }
 
 impl Cache {
@@ -42,6 +42,18 @@ impl Cache {
             own == wanted,
             "values: expected the keys' blocks, slots and heads {wanted:?}, not {own:?}"
         );
+        for (name, tensor) in NAMES.into_iter().zip([keys, values]) {
+            let mut axes = tensor.dims().iter().zip(tensor.stride());
+            let is_broadcast = axes.any(|(&length, &stride)| length > 1 && stride == 0);
+            let has_rows = tensor.stride()[3] == 1 && !is_broadcast;
+            require!(has_rows, "{name}: a cache needs adjacent columns, and may not be broadcast");
+        }
+        let [first, second] = [keys, values].map(|tensor| tensor.layout().start_offset());
+        require!(
+            first != second || !share_storage(keys, values),
+            "values: they are the keys' own numbers; `clone` does not copy a tensor"
+        );
+        check_block_size("keys", wanted[1])?;
         Ok(Self {
             blocks: Blocks::Given([keys, values].map(Tensor::detach)),
             device,
@@ -50,8 +62,9 @@ impl Cache {
         })
     }
 
-    /// With addresses for `most_blocks`, and no memory yet. [`store`](Self::store) takes memory from
-    /// the pool up to the highest slot, and what is stored never moves.
+    /// With addresses for `most_blocks`, and no memory yet. Whatever writes to it takes memory from
+    /// the pool up to the highest block, and what is stored never moves. If the pool has too little,
+    /// the error is `Error::Io` of the kind `OutOfMemory`.
     pub fn growing(
         pool: &Pool,
         device: &Device,
@@ -59,15 +72,17 @@ impl Cache {
         most_blocks: usize,
     ) -> Result<Self> {
         let growing = Growing::new(pool, device, shape, most_blocks)?;
-        let (data_type, blocks) = (growing.data_type, Blocks::Growing(growing));
+        let (data_type, blocks) = (growing.data_type, Blocks::Growing(growing.into()));
         Ok(Self { blocks, device: device.clone(), data_type, scales: None })
     }
 
     /// What an `F8E4M3` cache's numbers are multiplied by. It needs them, and they may not change while
     /// it holds anything.
-    #[must_use]
-    pub fn scales(self, keys: f32, values: f32) -> Self {
-        Self { scales: Some([keys, values]), ..self }
+    pub fn scales(self, keys: f32, values: f32) -> Result<Self> {
+        require!(self.data_type == DataType::Fp8, "scales: a cache of {} has none", self.data_type);
+        let are_good = [keys, values].iter().all(|scale| scale.is_normal() && *scale > 0.0);
+        require!(are_good, "scales: they must be positive and finite, not {keys} and {values}");
+        Ok(Self { scales: Some([keys, values]), ..self })
     }
 
     /// The number of blocks that have memory.
@@ -84,6 +99,7 @@ impl Cache {
     }
 
     /// Writes tokens of `[token, head, column]` to their slots. A negative slot skips its token.
+    /// No gradient flows back through a cache.
     pub fn store(&mut self, slots: &[i64], keys: &Tensor, values: &Tensor) -> Result<()> {
         let mut tokens = Vec::new();
         for (side, (name, tensor)) in NAMES.into_iter().zip([keys, values]).enumerate() {
@@ -102,16 +118,10 @@ impl Cache {
             });
         }
         let needed = slots.iter().max().map_or(0, |&last| last.saturating_add(1).max(0) as usize);
-        let needed = needed.div_ceil(self.dims(0)[1].max(1));
-        if matches!(self.blocks, Blocks::Growing(_)) && needed > self.blocks() {
-            self.resize(needed)?;
-        }
         let device = self.device.clone();
-        tokens.iter().enumerate().try_for_each(|(side, tokens)| {
-            read(&[tokens], |views| {
-                self.write(side, |cache| {
-                    with_plans(&device, |plans| plans.slots(slots)?.store(views[0], cache))
-                })
+        self.write_both(needed.div_ceil(self.dims(0)[1]), |side, cache| {
+            read(&[&tokens[side]], |views| {
+                with_plans(&device, |plans| plans.slots(slots)?.store(views[0], cache))
             })
         })
     }
@@ -136,10 +146,9 @@ impl Cache {
     /// Copies each `(from, to)` of `blocks`. No block may be written twice, or both read and written.
     pub fn copy_blocks(&mut self, blocks: &[(u32, u32)]) -> Result<()> {
         let device = self.device.clone();
-        (0..2).try_for_each(|side| {
-            self.write(side, |cache| {
-                with_plans(&device, |plans| plans.context().copy_blocks([cache], blocks))
-            })
+        self.check_sources(blocks)?;
+        self.write_both(end_of_targets(blocks), |_, cache| {
+            with_plans(&device, |plans| plans.context().copy_blocks([cache], blocks))
         })
     }
 
@@ -155,13 +164,10 @@ impl Cache {
             matches!(&target.blocks, Blocks::Given(own) if own.iter().any(|own| self.holds(own)));
         require!(!overlaps, "target: it shares its storage with this cache; use `copy_blocks`");
         require!(target.dims(1)[1..] == self.dims(1)[1..], "target: its blocks have another shape");
+        require!(target.scales == self.scales, "target: it has other scales");
         self.read(|from| {
-            (0..2).try_for_each(|side| {
-                target.write(side, |to| {
-                    with_plans(&device, |plans| {
-                        plans.context().swap_blocks([(from[side], to)], blocks)
-                    })
-                })
+            target.write_both(end_of_targets(blocks), |side, to| {
+                with_plans(&device, |plans| plans.context().swap_blocks([(from[side], to)], blocks))
             })
         })
     }
@@ -210,7 +216,8 @@ impl Cache {
                 with_plans(&self.device, |plans| plans.forward(&attention, batch)?.run(operands))
             })
         })?;
-        graph::attach_barrier(output, queries, "attention over a paged cache")
+        let sinks = options.sinks.as_ref().unwrap_or(queries);
+        graph::attach_barrier(output, [queries, sinks], "attention over a paged cache")
     }
 
     fn dims(&self, side: usize) -> [usize; 4] {
@@ -238,14 +245,43 @@ impl Cache {
         }
     }
 
-    fn write(&mut self, side: usize, work: impl FnOnce(TensorMut) -> Result<()>) -> Result<()> {
-        let scale = self.scales.map(|own| own[side]);
-        let scaled = |view: TensorMut| work(scale.into_iter().fold(view, TensorMut::scale));
+    /// Growing first would make a source out of a block that never held anything.
+    fn check_sources(&self, blocks: &[(u32, u32)]) -> Result<()> {
+        let (count, highest) = (self.blocks(), blocks.iter().map(|pair| pair.0).max());
+        require!(
+            highest.is_none_or(|own| (own as usize) < count),
+            "blocks: there is no block {} of {count}",
+            highest.unwrap_or(0)
+        );
+        Ok(())
+    }
+
+    /// Lends the keys and then the values, with `needed` blocks if it can grow. The two pass the same
+    /// checks, so a refusal comes before anything is written.
+    fn write_both(
+        &mut self,
+        needed: usize,
+        work: impl Fn(usize, TensorMut) -> Result<()>,
+    ) -> Result<()> {
+        let (scales, before) = (self.scales, self.blocks());
+        let scaled = |side: usize, view: TensorMut| {
+            work(side, scales.iter().fold(view, |view, own| view.scale(own[side])))
+        };
         match &mut self.blocks {
-            Blocks::Given(own) => views::write(&own[side], scaled),
-            Blocks::Growing(own) => scaled(own.view_mut(side)?),
+            Blocks::Given(own) => {
+                (0..2).try_for_each(|side| views::write(&own[side], |view| scaled(side, view)))
+            }
+            Blocks::Growing(own) => {
+                own.resize(needed.max(before))?;
+                let written = (0..2).try_for_each(|side| scaled(side, own.view_mut(side)?));
+                written.or_else(|error| own.resize(before).and(Err(error)))
+            }
         }
     }
+}
+
+fn end_of_targets(blocks: &[(u32, u32)]) -> usize {
+    blocks.iter().map(|pair| pair.1 as usize + 1).max().unwrap_or(0)
 }
 
 impl fmt::Debug for Cache {

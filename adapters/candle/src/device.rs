@@ -18,13 +18,23 @@ pub fn with_plans<T>(
     match device {
         Device::Cpu => match &mut *ON_CPU.lock().unwrap_or_else(PoisonError::into_inner) {
             Some(plans) => work(plans),
-            none => Context::cpu(None).and_then(|context| work(none.insert(Plans::new(context)))),
+            none => Context::cpu(Some(candle_core::utils::get_num_threads()))
+                .and_then(|context| work(none.insert(Plans::new(context)))),
         },
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => cuda::with_plans(device, work),
         other => bail!("{}", unsupported("the device", other)),
     }
     .map_err(wrap)
+}
+
+/// `Device::synchronize` waits only for the calling thread's stream.
+pub fn wait_for_all_streams(device: &Device) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(device) = device {
+        return device.cuda_stream().context().synchronize().map_err(candle_core::Error::wrap);
+    }
+    device.synchronize()
 }
 
 pub fn unsupported(name: &str, device: &Device) -> String {

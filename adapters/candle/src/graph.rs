@@ -23,8 +23,12 @@ pub fn attach(
 }
 
 /// For results without a gradient. Asking for one is an error, and not zeros.
-pub fn attach_barrier(output: Output, input: &Tensor, what: &'static str) -> Result<Tensor> {
-    attach(output, [input; 3], Box::new(move |_| bail!("{what} has no backward pass")))
+pub fn attach_barrier(
+    output: Output,
+    [first, second]: [&Tensor; 2],
+    what: &'static str,
+) -> Result<Tensor> {
+    attach(output, [first, second, second], Box::new(move |_| bail!("{what} has no backward pass")))
 }
 
 impl Node {

@@ -4,6 +4,7 @@ use candle_core::{DType, Device, DeviceLocation, Result};
 use orihon::attention::{DataType, Tensor, TensorMut};
 use orihon::memory::{Pool, Region};
 
+use crate::device::wait_for_all_streams;
 use crate::views::data_type;
 use crate::{require, wrap};
 
@@ -41,6 +42,14 @@ pub struct Growing {
     most_blocks: usize,
 }
 
+pub fn check_block_size(name: &str, slots: usize) -> Result<()> {
+    require!(
+        [8, 16, 32, 64].contains(&slots),
+        "{name}: a block has 8, 16, 32 or 64 slots, not {slots}"
+    );
+    Ok(())
+}
+
 impl Growing {
     pub fn new(
         pool: &Pool,
@@ -57,10 +66,7 @@ impl Growing {
         require!(is_there, "pool: its memory is on {place}, and the device is {wanted:?}");
         let CacheShape { dtype, block_size, heads, sizes: [keys, values] } = shape;
         let data_type = data_type("shape", dtype)?;
-        require!(
-            [8, 16, 32, 64].contains(&block_size),
-            "shape: a block has 8, 16, 32 or 64 slots, not {block_size}"
-        );
+        check_block_size("shape", block_size)?;
         require!(![heads, keys, values].contains(&0), "shape: {shape:?} has a size of zero");
         let block_bytes = (block_size * data_type.bytes())
             .saturating_mul(heads)
@@ -91,7 +97,7 @@ impl Growing {
         self.blocks = blocks;
         if end < old {
             // Releasing does not wait for kernels.
-            self.device.synchronize()?;
+            wait_for_all_streams(&self.device)?;
             self.region.release(end..old).map_err(wrap)?;
         }
         Ok(())
@@ -145,6 +151,6 @@ impl Growing {
 impl Drop for Growing {
     fn drop(&mut self) {
         // A device that has failed runs no more kernels.
-        _ = self.device.synchronize();
+        _ = wait_for_all_streams(&self.device);
     }
 }

@@ -15,7 +15,11 @@ pub use options::Options;
 pub use orihon::attention::Batch;
 pub use orihon::memory::Pool;
 
+/// A scheduler has to tell a full pool from a mistake, and Candle's own kinds have none for it.
 fn wrap(error: orihon::Error) -> candle_core::Error {
+    if error.kind() == orihon::ErrorKind::OutOfMemory {
+        return std::io::Error::new(std::io::ErrorKind::OutOfMemory, error).into();
+    }
     candle_core::Error::wrap(error)
 }
 

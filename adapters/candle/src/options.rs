@@ -15,7 +15,7 @@ pub struct Options {
     softcap: Option<f32>,
     dropout: (f32, u64),
     deterministic: bool,
-    mask: Option<Tensor>,
+    pub(crate) mask: Option<Tensor>,
     slopes: Option<Tensor>,
     pub(crate) sinks: Option<Tensor>,
 }
@@ -49,6 +49,7 @@ impl Options {
 
     /// `[sequence, head, query, key]`, where an axis of length 1 broadcasts. One of `u8` hides the keys
     /// where it is zero, and one of floats is added to the scores. It may not want a gradient.
+    /// Its rows are the call's own queries, counted from the first of each sequence.
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
@@ -85,7 +86,7 @@ impl Options {
         attention = self.softcap.into_iter().fold(attention, Attention::softcap);
         attention = if self.deterministic { attention.invariant() } else { attention };
         for (name, tensor) in [("mask", &self.mask), ("slopes", &self.slopes)] {
-            let wants = tensor.as_ref().is_some_and(Tensor::track_op);
+            let wants = tensor.as_ref().is_some_and(|own| own.track_op() && own.dtype().is_float());
             require!(!wants, "{name}: it wants a gradient, and gets none; `detach` it");
         }
         if let Some(mask) = &self.mask {
@@ -100,7 +101,10 @@ impl Options {
         attention = slopes.iter().fold(attention, |all, _| all.alibi());
         attention = sinks.iter().fold(attention, |all, _| all.sinks());
         let (rate, seed) = self.dropout;
-        Ok((attention.dropout(rate), Extras { tensors: [self.mask.clone(), slopes, sinks], seed }))
+        Ok((
+            attention.dropout(rate),
+            Extras { tensors: [self.mask.as_ref().map(Tensor::detach), slopes, sinks], seed },
+        ))
     }
 }
 

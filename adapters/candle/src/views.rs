@@ -44,7 +44,8 @@ pub fn data_type(name: &str, dtype: DType) -> Result<DataType> {
         DType::F8E4M3 => DataType::Fp8,
         DType::U8 if name == "mask" => DataType::Bool,
         other => {
-            bail!("{name}: the type {} is not supported; use f32, f16 or bf16", other.as_str())
+            let wanted = if name == "mask" { "u8, f32, f16 or bf16" } else { "f32, f16 or bf16" };
+            bail!("{name}: the type {} is not supported; use {wanted}", other.as_str())
         }
     })
 }
@@ -125,8 +126,8 @@ impl Output {
     pub fn new(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
         let layout = Layout::contiguous(shape);
         let storage = match device {
-            // SAFETY: on a GPU any bits are a number, and the kernels write them all.
             Device::Cuda(device) => {
+                // SAFETY: on a GPU any bits are a number, and the kernels write them all.
                 Storage::Cuda(unsafe { device.alloc_uninit(layout.shape(), dtype) }?)
             }
             _ => Storage::Cpu(CpuDevice.zeros_impl(layout.shape(), dtype)?),
@@ -190,7 +191,7 @@ mod cuda {
 
     /// The address and the bytes from a layout's start on.
     fn place<T>(numbers: &CudaSlice<T>, layout: &Layout) -> (u64, usize) {
-        // All tensors of a call are of one device and so of one stream, which needs no events.
+        // The kernels are on the stream that Candle's own would be on, which needs no events.
         let (address, _) = numbers.device_ptr(numbers.stream());
         let start = layout.start_offset() * size_of::<T>();
         (address + start as u64, numbers.num_bytes().saturating_sub(start))

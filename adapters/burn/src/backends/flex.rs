@@ -30,10 +30,15 @@ impl Lender for Flex {
         let written = all(outputs.each_mut().map(view_mut))?;
         match &mut *lock(&PLANS) {
             Some(plans) => work(plans, &views, written),
-            none => work(none.insert(Plans::new(Context::cpu(None)?)), &views, written),
+            none => work(none.insert(Plans::new(Context::cpu(threads())?)), &views, written),
         }?;
         Ok(outputs)
     }
+}
+
+/// As Burn's own threads, for which zero means the default too.
+fn threads() -> Option<usize> {
+    std::env::var("RAYON_NUM_THREADS").ok()?.parse().ok().filter(|count| *count > 0)
 }
 
 fn view(tensor: &FlexTensor) -> Result<Tensor<'_>> {

@@ -40,23 +40,30 @@ fn attention_names_it() -> Result<()> {
         "slopes: it wants a gradient",
     );
     refused(with(plain.clone().sinks(&numbers(3, 0))), "sinks: expected the shape");
+    refused(
+        with(plain.clone().mask(&numbers((1, 1, 7, 3), 0))),
+        "mask: expected [3, 3] queries and keys",
+    );
     Ok(())
 }
 
 #[test]
 fn a_cache_names_it() -> Result<()> {
     let (blocks, token, plain) = (numbers((2, 16, 1, 8), 0), numbers((1, 1, 8), 1), Options::new());
-    let (mut cache, batch) = (Cache::new(&blocks, &blocks)?, Batch::paged(16, [(1, 1, [0])]));
+    let (mut cache, batch) =
+        (Cache::new(&blocks, &blocks.copy()?)?, Batch::paged(16, [(1, 1, [0])]));
     refused(Cache::new(&blocks, &blocks.i(..1)?), "values: expected the keys' blocks");
     refused(
         cache.store(&[0], &token, &numbers((1, 1, 9), 0)),
         "values: expected the shape [1, 1, 8]",
     );
     refused(cache.store(&[32], &token, &token), "32");
+    refused(Cache::new(&blocks, &blocks.clone()), "values: they are the keys' own numbers");
+    refused(Cache::new(&blocks, &token.broadcast_as((2, 16, 1, 8))?), "values: a cache needs");
     refused(cache.resize(1), "only a cache from `Cache::growing`");
     refused(cache.attend_latent(&token, &batch, &plain), "needs a `scale`");
     refused(
-        cache.swap_blocks(&mut Cache::new(&blocks, &blocks)?, &[(0, 1)]),
+        cache.swap_blocks(&mut Cache::new(&blocks.copy()?, &blocks)?, &[(0, 1)]),
         "target: it shares its storage",
     );
     let tracked = cache.attend(Var::from_tensor(&token)?.as_tensor(), &batch, &plain)?;
@@ -72,6 +79,14 @@ fn a_cache_names_it() -> Result<()> {
     refused(
         growing(CacheShape::new(DType::F8E4M3, 16, 1, 8))?.store(&[0], &token, &token),
         "needs its `scale`",
+    );
+    let in_fp8 = |values| growing(CacheShape::new(DType::F8E4M3, 16, 1, 8))?.scales(1.0, values);
+    refused(in_fp8(0.0), "scales: they must be positive");
+    refused(in_fp8(1.0)?.swap_blocks(&mut in_fp8(4.0)?, &[]), "target: it has other scales");
+    let sinks = Var::from_tensor(&numbers(1, 0))?;
+    refused(
+        cache.attend(&token, &batch, &plain.sinks(&sinks))?.sum_all()?.backward(),
+        "has no backward pass",
     );
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! Paged attention, and the operations of a cache.
 
-use candle_core::{DType, Device, IndexOp, Result, Tensor};
+use std::io::ErrorKind;
+
+use candle_core::{DType, Device, Error, IndexOp, Result, Tensor};
 use orihon_candle::{Batch, Cache, CacheShape, Options, Pool};
 
 use super::bad_input::refused;
@@ -39,7 +41,7 @@ fn attends(device: &Device) -> Result<()> {
             Cache::new(&both.i((.., 0))?, &both.i((.., 1))?)?,
             [2, 64, 64],
         ),
-        ("FP8", Cache::new(&in_fp8.i(0)?, &in_fp8.i(1)?)?.scales(0.25, 0.5), [2, 64, 64]),
+        ("FP8", Cache::new(&in_fp8.i(0)?, &in_fp8.i(1)?)?.scales(0.25, 0.5)?, [2, 64, 64]),
         ("growing", growing(CacheShape::new(dtype, 16, 2, 40).value_size(24))?, [2, 40, 24]),
         ("latent", growing(latents)?, [1, 64, 512]),
     ] {
@@ -99,7 +101,13 @@ fn grows(device: &Device) -> Result<()> {
     cache.store(&[3], &token, &token)?;
     cache.store(&[64 * 16 - 1], &token, &token)?;
     assert_eq!((cache.blocks(), committed()), (64, 64 * block_bytes));
-    refused(cache.store(&[200 * 16], &token, &token), "MiB");
+    let full = cache.store(&[200 * 16], &token, &token);
+    assert!(matches!(full, Err(Error::Io(own)) if own.kind() == ErrorKind::OutOfMemory));
+    refused(cache.store(&[2000; 2], &token.repeat((2, 1, 1))?, &token.repeat((2, 1, 1))?), "2000");
+    refused(cache.copy_blocks(&[(65, 66)]), "no block 65 of 64");
+    assert_eq!(cache.blocks(), 64);
+    cache.copy_blocks(&[(0, 70)])?;
+    assert!(same(&cache.gather(&[70 * 16 + 3], DType::F32)?.0, &token));
     refused(cache.store(&[i64::MAX], &token, &token), "can grow to 1000 blocks");
     cache.resize(32)?;
     assert!(committed() == 32 * block_bytes && same(&cache.gather(&[3], DType::F32)?.1, &token));

@@ -111,3 +111,16 @@ pub fn check(device: &Device) -> Result<()> {
     };
     compare((device, "dropout, as on the CPU"), &inputs[..3], dropping, dropping)
 }
+
+#[test]
+fn a_sink_of_minus_infinity_that_is_trained_changes_nothing() -> Result<()> {
+    let (cpu, sinks) =
+        ((&Device::Cpu, DType::F32), Tensor::full(f32::NEG_INFINITY, 2, &Device::Cpu)?);
+    let inputs = [numbers((1, 9, 2, 8), 0), sinks];
+    let with =
+        results(cpu, &inputs, |x| attention(&x[0], &x[0], &x[0], &Options::new().sinks(&x[1])))?;
+    let without = results(cpu, &inputs[..1], |x| attention(&x[0], &x[0], &x[0], &Options::new()))?;
+    with.iter().zip(&without).for_each(|(a, b)| assert_close(a, b, DType::F32, "no sink"));
+    assert_eq!(with[2].to_vec1::<f32>()?, [0.0; 2]);
+    Ok(())
+}
