@@ -17,7 +17,8 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -47,6 +48,8 @@ enum Command {
     Pull(checkpoints::Pull),
     /// Show the devices and libraries found, and how to get what is missing
     Doctor(doctor::Doctor),
+    /// Print the script that completes this command in a shell
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
@@ -76,7 +79,15 @@ fn execute(command: Command) -> Result<()> {
         Command::List => checkpoints::list(),
         Command::Pull(pull) => pull.execute(),
         Command::Doctor(doctor) => doctor.execute(),
+        Command::Completions { shell } => print_completions(shell),
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // Writing straight to stdout would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "orihon", &mut script);
+    terminal::print(String::from_utf8_lossy(&script))
 }
 
 fn start_logging(as_server: bool) -> Result<()> {

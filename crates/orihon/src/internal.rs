@@ -1,10 +1,10 @@
 //! What only the `orihon` binary and the adapters need. It is outside the crate's promise of stability.
 
 pub use crate::attention::plans::Plans;
+pub use crate::bytes::Bytes;
 #[cfg(feature = "swarm")]
 pub use crate::engine::fail_next_step;
 pub use crate::error::overflow;
-pub use crate::memory::bytes::Bytes;
 pub use crate::memory::timing::{median, time_pages};
 pub use crate::ops::attention::Dropout;
 pub use crate::trials::{

@@ -16,6 +16,7 @@
 
 pub mod attention;
 mod backend;
+mod bytes;
 mod device;
 mod error;
 #[doc(hidden)]

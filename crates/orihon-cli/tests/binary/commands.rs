@@ -194,3 +194,14 @@ fn doctor_surveys_and_checks() {
     assert!(checked.contains("\nok   attention, seed 00"), "{checked}");
     fails(&mut on_cpu(&["doctor"]), "--check");
 }
+
+#[test]
+#[cfg(unix)]
+fn bash_completes_a_flag_with_the_script() {
+    let script = succeeds(&mut orihon(&["completions", "bash"])).stdout;
+    let typed =
+        "COMP_WORDS=(orihon serve --memory-l); COMP_CWORD=2; _orihon orihon --memory-l serve";
+    let input = format!("{script}\n{typed}; echo \"${{COMPREPLY[@]}}\"");
+    let ended = finish(&mut std::process::Command::new("bash"), input.as_bytes());
+    assert_eq!(ended.stdout, "--memory-limit\n");
+}

@@ -1,7 +1,8 @@
 //! The memory that a stage needs, and the largest cache that it can have.
 
 use super::StageOptions;
-use crate::memory::{BlockLayout, Bytes};
+use crate::bytes::Bytes;
+use crate::memory::BlockLayout;
 use crate::ops::{Counts, Keeping, Limits};
 use crate::{Error, Result};
 

@@ -2,8 +2,8 @@
 
 use super::choice::{cuda, wgpu};
 use super::cpu;
+use crate::bytes::Bytes;
 use crate::device::host;
-use crate::memory::Bytes;
 
 /// One thing that was looked for.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use super::driver::Allowance;
 use crate::backend::Needs;
-use crate::memory::Bytes;
+use crate::bytes::Bytes;
 use crate::ops::Limits;
 
 #[derive(Debug, Clone)]

@@ -13,10 +13,10 @@ use super::{
     Task, calibration, speculation,
 };
 use crate::backend::{Backend, StageOptions};
+use crate::bytes::Bytes;
 use crate::checkpoint::{Checkpoint, Fetch};
 use crate::error::require;
 use crate::grammar::Grammars;
-use crate::memory::Bytes;
 use crate::model::{self, Architecture};
 use crate::ops::{Op, Program, Readout};
 use crate::text::Tokenizer;

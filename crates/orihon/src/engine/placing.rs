@@ -8,8 +8,8 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::Engine;
 use super::driver::Driver;
 use crate::backend::{Backend, Part, Split, Stage, StageOptions};
+use crate::bytes::Bytes;
 use crate::error::require;
-use crate::memory::Bytes;
 use crate::ops::{Program, Slice};
 use crate::{Device, Error, ErrorKind, Result};
 

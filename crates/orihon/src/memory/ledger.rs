@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Bytes, Statistics};
+use super::Statistics;
+use crate::bytes::Bytes;
 use crate::{Error, Result};
 
 /// What a client, or one of its regions or charges, holds.

@@ -9,7 +9,6 @@
 //! as it was.
 
 mod blocks;
-pub(crate) mod bytes;
 mod client;
 mod ledger;
 mod pool;
@@ -21,7 +20,6 @@ mod tests;
 pub(crate) mod timing;
 
 pub(crate) use blocks::{BlockLayout, BlockStore};
-pub(crate) use bytes::Bytes;
 pub(crate) use client::Charge;
 pub use client::Client;
 pub use pool::Pool;

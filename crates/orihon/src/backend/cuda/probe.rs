@@ -10,8 +10,8 @@ const OLDEST_CUDA: u32 = 12;
 pub const DRIVER_ADVICE: &str =
     "install an NVIDIA driver of version 525 or later, and check that `nvidia-smi` lists the GPU";
 pub const LIBRARY_ADVICE: &str = "install the CUDA toolkit (12 or 13, no newer than the driver), \
-     or NVIDIA's Python wheels `nvidia-cuda-nvrtc` and `nvidia-cublas` \
-     and set CUDA_HOME to their folder `nvidia/cu13`";
+     or NVIDIA's Python wheels `nvidia-cuda-nvrtc` and `nvidia-cublas`. Unless they are in this \
+     program's own Python environment, set CUDA_HOME to their folder `nvidia/cu13`";
 
 /// What is installed.
 #[derive(Debug, Clone)]

@@ -25,7 +25,7 @@ use super::{
     CONFIG, Folder, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS,
     WEIGHTS_INDEX, safetensors, sentences, text_files,
 };
-use crate::memory::Bytes;
+use crate::bytes::Bytes;
 use crate::{Error, Result};
 use cache::{Repository, Snapshot};
 use client::Client;

@@ -14,8 +14,8 @@ use std::sync::Mutex;
 use super::cache::{Snapshot, open_for_append, unwritable, writing};
 use super::client::{Client, Failure};
 use super::transfer::retrying;
+use crate::bytes::Bytes;
 use crate::lock::lock;
-use crate::memory::Bytes;
 use crate::{Error, Result};
 
 const REPORT_BYTES: u64 = 256 << 20;

@@ -1,7 +1,7 @@
 //! Finds NVIDIA's shared libraries at run time.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
 
@@ -20,7 +20,7 @@ impl Library {
     }
 
     /// Whether the bindings will find it. They ask the system's loader by name only, so a copy in a
-    /// toolkit's folder is loaded here first, after which that name leads to it.
+    /// wheel's or a toolkit's folder is loaded here first, after which that name leads to it.
     pub fn load(&self) -> bool {
         let files = Vec::from_iter(self.names.iter().flat_map(|name| file_names(name)));
         let by_name =
@@ -39,7 +39,11 @@ impl Library {
             )
         };
         self.loaded
-            .get_or_init(|| by_name().or_else(|| toolkit_folders().find_map(from_folder)))
+            .get_or_init(|| {
+                let beside = env::current_exe().map(|own| wheel_folders(&own)).unwrap_or_default();
+                by_name()
+                    .or_else(|| beside.into_iter().chain(toolkit_folders()).find_map(from_folder))
+            })
             .is_some()
     }
 }
@@ -63,6 +67,23 @@ fn open(path: PathBuf) -> Option<libloading::Library> {
     unsafe { libloading::Library::new(path) }.ok()
 }
 
+/// Those of NVIDIA's wheels in the Python environment that a `program` was installed into.
+fn wheel_folders(program: &Path) -> Vec<PathBuf> {
+    let children = |folder: PathBuf| {
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|own| own.path())
+    };
+    let Some(prefix) = program.ancestors().nth(2) else { return Vec::new() };
+    let is_python = |own: &PathBuf| {
+        own.file_name().is_some_and(|name| name.to_string_lossy().starts_with("python3"))
+    };
+    let pythons = children(prefix.join("lib")).filter(is_python).chain([prefix.join("Lib")]);
+    let packages =
+        pythons.flat_map(|own| ["site-packages", "dist-packages"].map(|name| own.join(name)));
+    let wheels = packages.flat_map(|own| children(own.join("nvidia")));
+    let folders = wheels.flat_map(|own| ["lib", "bin", "bin/x86_64"].map(|name| own.join(name)));
+    folders.filter(|folder| folder.is_dir()).collect()
+}
+
 fn toolkit_folders() -> impl Iterator<Item = PathBuf> {
     let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let roots = named.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
@@ -76,4 +97,13 @@ fn toolkit_folders() -> impl Iterator<Item = PathBuf> {
 fn the_bindings_try_each_name_in_the_same_order() {
     let mut theirs = cudarc::get_lib_name_candidates("nvrtc").into_iter();
     assert!(file_names("nvrtc").iter().all(|own| theirs.any(|name| name == *own)));
+}
+
+#[test]
+fn wheels_are_found_in_the_environment_of_the_program() {
+    let prefix = tempfile::tempdir().unwrap();
+    let wheel = prefix.path().join("lib/python3.13/site-packages/nvidia/cu13/lib");
+    fs::create_dir_all(&wheel).unwrap();
+    assert_eq!(wheel_folders(&prefix.path().join("bin/orihon")), [wheel]);
+    assert!(wheel_folders(&prefix.path().join("other/bin/orihon")).is_empty());
 }

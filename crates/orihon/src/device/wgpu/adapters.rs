@@ -7,8 +7,8 @@ use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{Backend, Backends, DeviceType, Features, Limits};
 
 use super::{Gpu, budget};
+use crate::bytes::Bytes;
 use crate::device::host;
-use crate::memory::Bytes;
 use crate::{Error, Result};
 
 const ADVICE: &str = "install the GPU's driver; on Linux that includes Vulkan's loader and a \

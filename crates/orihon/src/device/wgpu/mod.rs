@@ -12,7 +12,7 @@ pub use adapters::Matrices;
 pub use adapters::{Abilities, Adapter, NO_MATRICES, adapters, may_have_hardware};
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter, MapMode, SubmissionIndex};
 
-use crate::memory::Bytes;
+use crate::bytes::Bytes;
 use crate::{Error, Result};
 
 /// Drivers reset a GPU that hangs long before this.

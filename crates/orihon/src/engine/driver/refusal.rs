@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::tenant::{State, Tenant};
 use super::worker::Worker;
-use crate::memory::Bytes;
+use crate::bytes::Bytes;
 use crate::{Error, Result};
 
 /// A model gives up on a job after this many times the patience without any progress.

@@ -4,8 +4,8 @@ use super::blas;
 use crate::backend::cuda::compile::Nvrtc;
 use crate::backend::cuda::probe::{DRIVER_ADVICE, Installation, LIBRARY_ADVICE};
 use crate::backend::survey::Finding;
+use crate::bytes::Bytes;
 use crate::device::cuda::{self, Card};
-use crate::memory::Bytes;
 use crate::{Error, Result};
 
 /// Like [`Installation::approve`]. `cublas_lt` is its version, as 130100 for 13.1.0.

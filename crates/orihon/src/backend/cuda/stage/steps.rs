@@ -16,8 +16,9 @@ use super::{Cuda, blas, support};
 use crate::backend::bounds::Bounds;
 use crate::backend::shared::Shared;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
+use crate::bytes::Bytes;
 use crate::device::cuda::{Gpu, Stream};
-use crate::memory::{BlockStore, Bytes, Charge, Client};
+use crate::memory::{BlockStore, Charge, Client};
 use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Step, Tensor};
 use crate::{Error, ErrorKind, Result};
 
