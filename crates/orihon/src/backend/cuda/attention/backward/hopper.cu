@@ -14,16 +14,13 @@ struct Arguments {
   Task task;
 };
 
-constexpr int KEYS = 128, DEPTH = SUMMED_DEPTH, READING_WARPS = 8;
+constexpr int KEYS = 128, DEPTH = SUMMED_DEPTH, READING_WARPS = 8, STAGES = 2;
 static_assert(QUERIES * DEPTH == 2 * 64 * 64);
 
 struct Shared {
   Tile<KEYS, DEPTH> keys, values;
   Tile<QUERIES, DEPTH> queries[STAGES], output_gradients[STAGES];
   Tile<KEYS, QUERIES> changes[2];
-#if !DIRECT
-  float4 outgoing[READING_WARPS][8][32];
-#endif
   float origins[STAGES][QUERIES], shares[STAGES][QUERIES];
   Ring<STAGES> ring;
   Barrier kept;
@@ -135,27 +132,11 @@ struct Consumer {
 
   DEVICE void add_square(const float (&square)[32], int head, int token) {
     float4* sums = (float4*)(task.query_sums + task.note(item, head, token) * DEPTH) + warp * 8 * 32;
-#if DIRECT
 #pragma unroll
     for (int i = 0; i < 8; i++)
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + 32 * i + lane),
                    "f"(square[4 * i]), "f"(square[4 * i + 1]), "f"(square[4 * i + 2]),
                    "f"(square[4 * i + 3]));
-#else
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-      shared.outgoing[warp][i][lane] = {square[4 * i], square[4 * i + 1], square[4 * i + 2],
-                                        square[4 * i + 3]};
-    publish_to_engines();
-    __syncwarp();
-    if (elected())
-      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                   "cp.async.bulk.commit_group;" ::"l"(sums),
-                   "r"(shared_address(shared.outgoing[warp])), "n"(sizeof(*shared.outgoing))
-                   : "memory");
-#endif
   }
 
   DEVICE void take_tile(u32 step, int head, int token) {
@@ -193,16 +174,6 @@ struct Consumer {
     for (int k = 0; k < QUERIES; k += 16) pooled.write(packed_changes[k / 16], 16 * warp, k);
     publish_to_engines();
     float square[32];
-#if KEYS_FIRST
-    start_sums(key_sums, packed_changes, shared.queries[slot]);
-    meet();
-    start_square(square, pooled);
-    await_products<1>(key_sums);
-    pin(value_sums);
-    shared.ring.release(step);
-    await_products<0>(square);
-    add_square(square, head, token);
-#else
     meet();
     start_square(square, pooled);
     start_sums(key_sums, packed_changes, shared.queries[slot]);
@@ -211,7 +182,6 @@ struct Consumer {
     await_products<0>(key_sums);
     pin(value_sums);
     shared.ring.release(step);
-#endif
   }
 
   // Each warp passes its rows through its part of the values' tile, and stores whole lines.
@@ -248,9 +218,6 @@ struct Consumer {
     meet();
     emit<KEY_SIZE>(task.key_gradient, key_sums, task.scale);
     emit<VALUE_SIZE>(task.value_gradient, value_sums, task.scoring.dropout.gain);
-#if !DIRECT
-    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-#endif
   }
 };
 

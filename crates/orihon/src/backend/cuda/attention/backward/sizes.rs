@@ -120,10 +120,6 @@ impl Method {
 
     fn hoppers_spec(&self) -> Spec {
         let sources = [TILES, WGMMA, hopper::PRODUCTS, ITEMS, include_str!("hopper.cu")];
-        (self.spec(&sources, "sum_gradients_on_hopper", 384))
-            .define("STAGES", 2)
-            .define("DIRECT", 0)
-            .define("KEYS_FIRST", 0)
-            .shared(SHARED_BYTES)
+        self.spec(&sources, "sum_gradients_on_hopper", 384).shared(SHARED_BYTES)
     }
 }
