@@ -6,6 +6,9 @@
 //   U = (I + steps L(K K') without its diagonal)^-1 steps (V - g K S),
 // the outputs are g Q S + L(Q K') U, and the next state is g[15] S + K' (g[15] / g) U.
 //
+// The factors are f16 in any model: each output passes through five roundings, which is too many for
+// bf16, and keys and queries of length one leave all of them near the size of the values.
+//
 // blockIdx.x is the run, and blockIdx.y counts each head's parts of COLUMNS. In each round, half of
 // the warps prepare a chunk each: all that does not depend on S. The others go through the chunks
 // of the round before, each with sixteen values of the state, transposed, in its registers.
@@ -54,16 +57,16 @@ struct Square {
     }
   }
   DEVICE Fragments rounded() const {
-    return {{FORMAT::pack(at[0][0], at[0][1]), FORMAT::pack(at[0][2], at[0][3]),
-             FORMAT::pack(at[1][0], at[1][1]), FORMAT::pack(at[1][2], at[1][3])}};
+    return {{F16::pack(at[0][0], at[0][1]), F16::pack(at[0][2], at[0][3]),
+             F16::pack(at[1][0], at[1][1]), F16::pack(at[1][2], at[1][3])}};
   }
   // Adds a b'.
   DEVICE void add_by_rows(const Fragments& a, const Fragments& b) {
-    FORMAT::mma(at[0], a.at, b.at[0], b.at[2]), FORMAT::mma(at[1], a.at, b.at[1], b.at[3]);
+    F16::mma(at[0], a.at, b.at[0], b.at[2]), F16::mma(at[1], a.at, b.at[1], b.at[3]);
   }
   // Adds a b, where b was read transposed.
   DEVICE void add_by_columns(const Fragments& a, const Fragments& b) {
-    FORMAT::mma(at[0], a.at, b.at[0], b.at[1]), FORMAT::mma(at[1], a.at, b.at[2], b.at[3]);
+    F16::mma(at[0], a.at, b.at[0], b.at[1]), F16::mma(at[1], a.at, b.at[2], b.at[3]);
   }
 };
 
@@ -80,8 +83,8 @@ DEVICE void bring(Strip<DEPTHS>& to, const float* from, int tokens) {
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
     const int index = 32 * i + threadIdx.x % 32;
-    *(uint2*)&to.at[index / FOURS][index % FOURS * 4] = {FORMAT::pack(fours[i].x, fours[i].y),
-                                                         FORMAT::pack(fours[i].z, fours[i].w)};
+    *(uint2*)&to.at[index / FOURS][index % FOURS * 4] = {F16::pack(fours[i].x, fours[i].y),
+                                                         F16::pack(fours[i].z, fours[i].w)};
   }
 }
 
@@ -116,7 +119,7 @@ DEVICE void prepare(Chunk& chunk, float (&overlaps)[SIDE][SIDE], const float* ro
   }
   of_keys.each([&](float x, int t, int s) { overlaps[t][s] = x * fading(t, s) * of(scalars.y, t); });
   of_queries.each(
-      [&](float x, int t, int s) { chunk.scores.at[t][s] = FORMAT::pack(x * fading(t, s), 0); });
+      [&](float x, int t, int s) { chunk.scores.at[t][s] = F16::pack(x * fading(t, s), 0); });
   __syncwarp();
 
   // Forward substitution, with a column for each lane.
@@ -128,7 +131,7 @@ DEVICE void prepare(Chunk& chunk, float (&overlaps)[SIDE][SIDE], const float* ro
     for (int s = 0; s < t; s++) column[t] = fmaf(-overlaps[t][s], column[s], column[t]);
   }
 #pragma unroll
-  for (int t = 0; t < SIDE; t++) chunk.solver.at[t][own] = FORMAT::pack(column[t], 0);
+  for (int t = 0; t < SIDE; t++) chunk.solver.at[t][own] = F16::pack(column[t], 0);
 }
 
 // `numbers` come as the values and leave as the outputs, both with a column for each token.
