@@ -71,6 +71,13 @@ pub struct Adjustment {
     pub seen: bool,
 }
 
+impl Adjustment {
+    /// As the GPUs' samplers read it.
+    pub fn words(&self) -> [u32; 4] {
+        [self.token, self.bias.to_bits(), self.generated, self.seen.into()]
+    }
+}
+
 /// The result of a [`Pick`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Picked {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::attention::Sequence;
 use super::{Counts, Pick, Picked};
 
 /// Runs of consecutive positions from several sequences, computed together.
@@ -197,6 +198,15 @@ impl Step {
             *end += entry.rows();
             Some((entry, *end - entry.rows()..*end))
         })
+    }
+
+    /// For the attention of one cache group. `place` stores a block table, and says where.
+    pub fn sequences(&self, group: usize, mut place: impl FnMut(&[u32]) -> usize) -> Vec<Sequence> {
+        let sequences = self.entries_with_rows().enumerate().map(|(index, (entry, rows))| {
+            let (row, tokens, source) = (rows.start, rows.len(), place(&entry.blocks[group]));
+            Sequence { index, batch: 0, row, tokens, keys: entry.end(), source }
+        });
+        sequences.collect()
     }
 }
 

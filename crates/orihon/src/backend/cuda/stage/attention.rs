@@ -13,7 +13,7 @@ use crate::backend::cuda::kernel::Kernel;
 use crate::backend::cuda::upload::{Upload, Uploaded};
 use crate::backend::library::Inputs;
 use crate::device::cuda::{DeviceBuffer, Stream};
-use crate::ops::attention::{DataType, Operands, Place, Sequence, Variant, View};
+use crate::ops::attention::{DataType, Operands, Place, Variant, View};
 use crate::ops::{self, Buffer, CacheLayer, Step};
 
 pub struct Attention {
@@ -95,12 +95,8 @@ impl Attention {
         room: Option<usize>,
         upload: &mut Upload,
     ) -> [Work; 2] {
-        let sequences = step.entries_with_rows().enumerate().map(|(index, (entry, rows))| {
-            let (row, tokens, source) =
-                (rows.start, rows.len(), upload.append(&entry.blocks[group]));
-            Sequence { index, batch: 0, row, tokens, keys: entry.end(), source }
-        });
-        let works = self.route.plan(&Vec::from_iter(sequences), room, upload);
+        let sequences = step.sequences(group, |table| upload.append(table));
+        let works = self.route.plan(&sequences, room, upload);
         for (leg, work) in self.legs.iter().zip(works) {
             assert!(work.scratch_bytes <= leg.scratch.bytes());
             assert!(work.counter_bytes <= leg.counters.bytes());

@@ -199,8 +199,7 @@ fn record(pick: &Pick, sampled_row: i32, upload: &mut Upload) -> PickRecord {
         }
         Selection::Draw(draw) => draw,
     };
-    let words = |a: &ops::Adjustment| [a.token, a.bias.to_bits(), a.generated, a.seen.into()];
-    let adjustments: Vec<_> = draw.adjustments.iter().map(words).collect();
+    let adjustments: Vec<_> = draw.adjustments.iter().map(ops::Adjustment::words).collect();
     PickRecord {
         kind: 2,
         uniform: draw.uniform,

@@ -13,7 +13,7 @@ use super::inputs::SERIAL_AT;
 use super::runner::Runner;
 use crate::backend::wgpu::attention::Plan;
 use crate::device::wgpu::failure;
-use crate::ops::attention::{Batch, Sequence};
+use crate::ops::attention::Batch;
 use crate::ops::{Buffer, Entry, Input, Outcome, Output, Step};
 use crate::{Error, Result};
 
@@ -180,11 +180,10 @@ impl Queue {
 }
 
 fn batch(step: &Step, group: usize) -> Batch {
-    let mut batch = Batch::default();
-    for (index, (entry, rows)) in step.entries_with_rows().enumerate() {
-        let (row, tokens, keys, source) = (rows.start, rows.len(), entry.end(), batch.tables.len());
-        batch.sequences.push(Sequence { index, batch: 0, row, tokens, keys, source });
-        batch.tables.extend(&entry.blocks[group]);
-    }
-    batch
+    let mut tables = Vec::new();
+    let sequences = step.sequences(group, |table| {
+        tables.extend(table);
+        tables.len() - table.len()
+    });
+    Batch { sequences, tables, ..Batch::default() }
 }

@@ -105,9 +105,7 @@ fn add_draw(
     words: &mut Vec<u32>,
 ) -> [u32; 12] {
     let adjustments_at = words.len() as u32;
-    for own in adjustments {
-        words.extend([own.token, own.bias.to_bits(), own.generated, own.seen.into()]);
-    }
+    words.extend(adjustments.iter().flat_map(|own| own.words()));
     let mask_at = words.len() as u32;
     words.extend(mask.iter().flat_map(|mask| &mask.read().bits));
     let is_greedy = sampling.temperature == 0.0;
