@@ -1,16 +1,32 @@
 //! Compiles kernels with NVRTC, and keeps the cubins on disk. It needs no GPU.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::{fs, io, ptr};
 
-use cudarc::nvrtc::sys::{self, nvrtcResult};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use twox_hash::XxHash3_128;
 
 use super::kernel::Spec;
-use crate::device::cuda::libraries;
+use crate::device::cuda::libraries::{Loaded, NVRTC, bind};
 use crate::{Error, Result};
+
+type Texts = *const *const c_char;
+
+bind! {
+    NVRTC.chosen();
+    nvrtcCreateProgram(
+        out: *mut nvrtcProgram, text: *const c_char, name: *const c_char,
+        count: c_int, headers: Texts, names: Texts
+    ) -> nvrtcResult;
+    nvrtcCompileProgram(program: nvrtcProgram, count: c_int, options: Texts) -> nvrtcResult;
+    nvrtcGetProgramLogSize(program: nvrtcProgram, out: *mut usize) -> nvrtcResult;
+    nvrtcGetProgramLog(program: nvrtcProgram, out: *mut c_char) -> nvrtcResult;
+    nvrtcGetCUBINSize(program: nvrtcProgram, out: *mut usize) -> nvrtcResult;
+    nvrtcGetCUBIN(program: nvrtcProgram, out: *mut c_char) -> nvrtcResult;
+    nvrtcDestroyProgram(program: *mut nvrtcProgram) -> nvrtcResult;
+}
 
 /// Proof that NVRTC is loaded.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,21 +43,26 @@ pub struct Compiled {
 }
 
 impl Nvrtc {
-    pub fn find() -> Option<Self> {
-        let (mut major, mut minor, mut count) = (0, 0, 0);
-        // SAFETY: the library is loaded, and the list is as long as it asks for.
-        libraries::NVRTC.load().then(|| unsafe {
-            sys::nvrtcVersion(&mut major, &mut minor);
-            // Older versions lack the next functions, and are refused for their age.
-            let mut capabilities = Vec::new();
-            if major >= 12
-                && sys::nvrtcGetNumSupportedArchs(&mut count) == nvrtcResult::NVRTC_SUCCESS
+    pub fn find(suits: impl Fn(&Self) -> bool) -> Option<Self> {
+        Self::of(NVRTC.choose(|copy| Self::of(copy).is_some_and(|own| suits(&own)))?)
+    }
+
+    fn of(copy: &Loaded) -> Option<Self> {
+        type Version = unsafe extern "C" fn(*mut u32, *mut u32) -> nvrtcResult;
+        type Query = unsafe extern "C" fn(*mut u32) -> nvrtcResult;
+        let (mut version, mut count, mut capabilities) = ((0, 0), 0, Vec::new());
+        // SAFETY: these are the signatures but for signs, and the list is as long as it asks for.
+        unsafe {
+            copy.function::<Version>("nvrtcVersion")?(&mut version.0, &mut version.1);
+            // Older versions lack them, and are refused for their age.
+            if let Some(count_them) = copy.function::<Query>("nvrtcGetNumSupportedArchs")
+                && count_them(&mut count) == nvrtcResult::NVRTC_SUCCESS
             {
-                capabilities.resize(count as usize, 0u32);
-                sys::nvrtcGetSupportedArchs(capabilities.as_mut_ptr().cast());
+                capabilities.resize(count as usize, 0);
+                copy.function::<Query>("nvrtcGetSupportedArchs")?(capabilities.as_mut_ptr());
             }
-            Self { version: (major as u32, minor as u32), capabilities }
-        })
+        }
+        Some(Self { version, capabilities })
     }
 
     /// The cubin from the user's cache folder, compiled first if it is absent or damaged.
@@ -75,7 +96,7 @@ impl Nvrtc {
         // destroyed once, after its last use.
         let (status, log, cubin) = unsafe {
             let no_headers = ptr::null();
-            sys::nvrtcCreateProgram(
+            nvrtcCreateProgram(
                 &mut program,
                 text.as_ptr(),
                 name.as_ptr(),
@@ -83,10 +104,10 @@ impl Nvrtc {
                 no_headers,
                 no_headers,
             );
-            let status = sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
-            let log = fetch(program, sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
-            let cubin = fetch(program, sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN);
-            sys::nvrtcDestroyProgram(&mut program);
+            let status = nvrtcCompileProgram(program, options.len() as i32, options.as_ptr());
+            let log = fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
+            let cubin = fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN);
+            nvrtcDestroyProgram(&mut program);
             (status, log, cubin)
         };
         let log =
@@ -106,9 +127,9 @@ impl Nvrtc {
 /// # Safety
 /// `size` and `get` are NVRTC's pair of functions for that result.
 unsafe fn fetch(
-    program: sys::nvrtcProgram,
-    size: unsafe fn(sys::nvrtcProgram, *mut usize) -> nvrtcResult,
-    get: unsafe fn(sys::nvrtcProgram, *mut c_char) -> nvrtcResult,
+    program: nvrtcProgram,
+    size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+    get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
 ) -> Vec<u8> {
     let mut length = 0;
     // SAFETY: `get` writes as many bytes as `size` reports.

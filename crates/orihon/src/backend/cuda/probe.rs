@@ -5,13 +5,12 @@ use crate::device::cuda::{self, Card};
 use crate::{Error, Result};
 
 const OLDEST_CAPABILITY: u32 = 80;
-const OLDEST_CUDA: u32 = 12;
+const OLDEST_DRIVER: u32 = 12;
+/// NVRTC 12.0 lacks vector atomics, and FP8 on sm_89.
+const OLDEST_LIBRARIES: (u32, u32) = (12, 1);
 
 pub const DRIVER_ADVICE: &str =
     "install an NVIDIA driver of version 525 or later, and check that `nvidia-smi` lists the GPU";
-pub const LIBRARY_ADVICE: &str = "install the CUDA toolkit (12 or 13, no newer than the driver), \
-     or NVIDIA's Python wheels `nvidia-cuda-nvrtc` and `nvidia-cublas`. Unless they are in this \
-     program's own Python environment, set CUDA_HOME to their folder `nvidia/cu13`";
 
 /// What is installed.
 #[derive(Debug, Clone)]
@@ -25,7 +24,17 @@ pub struct Installation {
 impl Installation {
     pub fn find() -> Result<Self> {
         let (driver, cards) = cuda::cards().map_err(|cause| advise(cause, DRIVER_ADVICE))?;
-        Ok(Self { driver, cards, nvrtc: Nvrtc::find() })
+        Ok(Self::with(driver, cards))
+    }
+
+    pub fn with(driver: u32, cards: Vec<Card>) -> Self {
+        let nvrtc = Nvrtc::find(|nvrtc| {
+            let knows = |card: &Card| {
+                card.capability < OLDEST_CAPABILITY || nvrtc.capabilities.contains(&card.capability)
+            };
+            suits(nvrtc.version, driver) && cards.iter().all(knows)
+        });
+        Self { driver, cards, nvrtc }
     }
 
     /// The card with this number and its compiler, or why it cannot be used.
@@ -43,28 +52,44 @@ impl Installation {
             );
             return Err(Error::device(cause));
         }
-        if driver < OLDEST_CUDA {
+        if driver < OLDEST_DRIVER {
             return Err(advise(format!("the driver supports only CUDA {driver}"), DRIVER_ADVICE));
         }
         let nvrtc = self.nvrtc.as_ref();
-        self.approve_library("NVRTC", nvrtc.map(|nvrtc| nvrtc.version.0))?;
+        self.approve_library("NVRTC", nvrtc.map(|nvrtc| nvrtc.version))?;
         let able = nvrtc.filter(|nvrtc| nvrtc.capabilities.contains(&capability));
         let too_old = || {
-            advise(format!("this NVRTC is too old for {name} (sm_{capability})"), LIBRARY_ADVICE)
+            let cause = format!("this NVRTC is too old for {name} (sm_{capability})");
+            advise(cause, &library_advice(self.driver))
         };
         Ok((card, able.ok_or_else(too_old)?))
     }
 
-    /// `major` is the CUDA version of the library, if it was found.
-    pub fn approve_library(&self, name: &str, major: Option<u32>) -> Result<()> {
-        let driver = self.driver / 1000;
-        let cause = match major {
+    /// `version` is `None` if the library was not found.
+    pub fn approve_library(&self, name: &str, version: Option<(u32, u32)>) -> Result<()> {
+        let cause = match version {
             None => format!("{name} was not found"),
-            Some(major) if (OLDEST_CUDA..=driver).contains(&major) => return Ok(()),
-            Some(major) => format!("{name} is of CUDA {major}, and the driver of CUDA {driver}"),
+            Some(version) if suits(version, self.driver) => return Ok(()),
+            Some((major, minor)) => {
+                format!("{name} is {major}.{minor}, and the driver of CUDA {}", self.driver / 1000)
+            }
         };
-        Err(advise(cause, LIBRARY_ADVICE))
+        Err(advise(cause, &library_advice(self.driver)))
     }
+}
+
+/// Whether a library of this version can be used.
+pub fn suits(version: (u32, u32), driver: u32) -> bool {
+    version >= OLDEST_LIBRARIES && version.0 <= driver / 1000
+}
+
+pub fn library_advice(driver: u32) -> String {
+    let (toolkit, suffix) = if driver < 13_000 { ("12.1 to 12.9", "-cu12") } else { ("13", "") };
+    format!(
+        "install the CUDA toolkit {toolkit}, or NVIDIA's Python wheels `nvidia-cuda-nvrtc{suffix}` \
+         and `nvidia-cublas{suffix}`. Unless those are in this program's own Python environment, \
+         add their `lib` folders to LD_LIBRARY_PATH"
+    )
 }
 
 fn advise(cause: impl std::fmt::Display, advice: &str) -> Error {

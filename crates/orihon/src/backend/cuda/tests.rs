@@ -47,8 +47,11 @@ fn fault(nvrtc: &Nvrtc, spec: &Spec, target: Target) -> Option<String> {
 }
 
 pub fn compile_for_each_target(specs: impl Fn(Target) -> Vec<Spec> + Sync) {
-    let nvrtc = Nvrtc::find().expect("NVRTC is installed");
-    let faults_of = |target| {
+    let nvrtc = Nvrtc::find(|_| true).expect("NVRTC is installed");
+    let faults_of = |target: Target| {
+        // An NVRTC that is older than sm_120 gets sm_89, which has as little shared memory.
+        let is_known = nvrtc.capabilities.contains(&target.capability);
+        let target = if is_known { target } else { Target { capability: 89, ..target } };
         Vec::from_iter(specs(target).iter().filter_map(|spec| fault(&nvrtc, spec, target)))
     };
     let faults = std::thread::scope(|scope| {

@@ -1,70 +1,108 @@
 //! Finds NVIDIA's shared libraries at run time.
+//!
+//! cudarc takes the first that the system's loader has, however old, and knows no other folder. So
+//! only the driver is called through it, and the rest through [`bind`].
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs};
 
-pub static DRIVER: Library = Library::new(&["cuda", "nvcuda"]);
-pub static NVRTC: Library = Library::new(&["nvrtc"]);
-pub static CUBLAS_LT: Library = Library::new(&["cublasLt"]);
+/// cudarc tries these names too.
+static DRIVER_FILES: [&str; 2] =
+    if cfg!(windows) { ["cuda.dll", "nvcuda.dll"] } else { ["libcuda.so", "libcuda.so.1"] };
+pub static NVRTC: Library = Library::new("nvrtc");
+pub static CUBLAS_LT: Library = Library::new("cublasLt");
 
+/// One that may be installed several times.
 pub struct Library {
-    names: &'static [&'static str],
-    loaded: OnceLock<Option<Vec<libloading::Library>>>,
+    name: &'static str,
+    chosen: OnceLock<Option<Loaded>>,
+}
+
+pub struct Loaded {
+    /// Only a name, if the system's loader found it.
+    pub path: PathBuf,
+    library: libloading::Library,
+    _companions: Vec<libloading::Library>,
+}
+
+/// Defines functions that call their namesakes in `$loaded`, an `Option<&Loaded>`. They panic unless
+/// the probe has approved that library.
+macro_rules! bind {
+    ($loaded:expr; $($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {$(
+        #[allow(non_snake_case, clippy::too_many_arguments)]
+        unsafe fn $name($($argument: $kind),*) -> $result {
+            type Function = unsafe extern "C" fn($($kind),*) -> $result;
+            static FOUND: std::sync::OnceLock<Function> = std::sync::OnceLock::new();
+            // SAFETY: the signature is that of NVIDIA's header, and the rest is the caller's promise.
+            unsafe {
+                let find = || $loaded?.function::<Function>(stringify!($name));
+                FOUND.get_or_init(|| find().expect("the probe approved it"))($($argument),*)
+            }
+        }
+    )*};
+}
+pub(crate) use bind;
+
+pub fn driver() -> Option<&'static Loaded> {
+    static FOUND: OnceLock<Option<Loaded>> = OnceLock::new();
+    FOUND.get_or_init(|| DRIVER_FILES.iter().find_map(|file| Loaded::open(file.into()))).as_ref()
 }
 
 impl Library {
-    const fn new(names: &'static [&'static str]) -> Self {
-        Self { names, loaded: OnceLock::new() }
+    const fn new(name: &'static str) -> Self {
+        Self { name, chosen: OnceLock::new() }
     }
 
-    /// Whether the bindings will find it. They ask the system's loader by name only, so a copy in a
-    /// wheel's or a toolkit's folder is loaded here first, after which that name leads to it.
-    pub fn load(&self) -> bool {
-        let files = Vec::from_iter(self.names.iter().flat_map(|name| file_names(name)));
-        let by_name =
-            || files.iter().find_map(|file| open(file.into())).map(|library| vec![library]);
-        let from_folder = |folder: PathBuf| {
-            let _kept_meanwhile = files.iter().find_map(|file| open(folder.join(file)))?;
-            // NVRTC asks for its companion by name too.
-            let companions = self.names.iter().map(|name| format!("{DLL_PREFIX}{name}-builtins"));
-            let beside = fs::read_dir(&folder).ok()?.flatten().filter(|file| {
-                companions
-                    .clone()
-                    .any(|start| file.file_name().to_string_lossy().starts_with(&start))
-            });
-            Some(
-                by_name()?.into_iter().chain(beside.filter_map(|file| open(file.path()))).collect(),
-            )
+    /// The first copy that `suits`, or else the first of all. The first call decides for good.
+    pub fn choose(&self, suits: impl Fn(&Loaded) -> bool) -> Option<&Loaded> {
+        let choose = || {
+            let wheels = env::current_exe().map(|own| wheel_folders(&own)).unwrap_or_default();
+            let folders = [PathBuf::new()].into_iter().chain(wheels).chain(toolkit_folders());
+            let paths = folders.flat_map(|own| file_names(self.name).map(|file| own.join(file)));
+            let mut copies = paths.filter_map(Loaded::open);
+            let first = copies.next()?;
+            Some(if suits(&first) { first } else { copies.find(&suits).unwrap_or(first) })
         };
-        self.loaded
-            .get_or_init(|| {
-                let beside = env::current_exe().map(|own| wheel_folders(&own)).unwrap_or_default();
-                by_name()
-                    .or_else(|| beside.into_iter().chain(toolkit_folders()).find_map(from_folder))
-            })
-            .is_some()
+        self.chosen.get_or_init(choose).as_ref()
+    }
+
+    pub fn chosen(&self) -> Option<&Loaded> {
+        self.chosen.get()?.as_ref()
     }
 }
 
-/// Some of those that the bindings try. Their own list is absent when Candle has them linked.
-fn file_names(name: &str) -> Vec<String> {
-    let major = cudarc::driver::sys::CUDA_VERSION / 1000;
-    let versions = [major, 12, 11].into_iter();
-    let mut names = vec![format!("{DLL_PREFIX}{name}{DLL_SUFFIX}")];
-    if cfg!(windows) {
-        names.extend(versions.map(|version| format!("{name}64_{version}.dll")));
-        names.push(format!("{name}64_{major}0_0.dll"));
-    } else {
-        names.extend(versions.chain([1]).map(|version| format!("lib{name}.so.{version}")));
+impl Loaded {
+    fn open(path: PathBuf) -> Option<Self> {
+        // SAFETY: these are NVIDIA's libraries, whose initialisers are sound to run.
+        let open = |path: &Path| unsafe { libloading::Library::new(path) }.ok();
+        let library = open(&path)?;
+        // NVRTC asks the loader for its companion by name, which finds it once it is loaded.
+        let is_nvrtc = path.file_name()?.to_string_lossy().contains("nvrtc");
+        let beside = fs::read_dir(path.parent()?).into_iter().flatten().flatten();
+        let companions = beside.filter(|file| {
+            is_nvrtc && file.file_name().to_string_lossy().contains("nvrtc-builtins")
+        });
+        let _companions = companions.filter_map(|file| open(&file.path())).collect();
+        Some(Self { path, library, _companions })
     }
-    names
+
+    /// # Safety
+    /// `F` is the type of a pointer to that function, and is not used once this is dropped.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Option<F> {
+        // SAFETY: the caller's promise.
+        unsafe { self.library.get::<F>(name) }.ok().map(|symbol| *symbol)
+    }
 }
 
-fn open(path: PathBuf) -> Option<libloading::Library> {
-    // SAFETY: these are NVIDIA's libraries, whose initialisers are sound to run.
-    unsafe { libloading::Library::new(path) }.ok()
+fn file_names(name: &str) -> [String; 3] {
+    let versioned = |major: u32| match name {
+        _ if !cfg!(windows) => format!("lib{name}.so.{major}"),
+        "nvrtc" => format!("{name}64_{major}0_0.dll"),
+        _ => format!("{name}64_{major}.dll"),
+    };
+    [format!("{DLL_PREFIX}{name}{DLL_SUFFIX}"), versioned(13), versioned(12)]
 }
 
 /// Those of NVIDIA's wheels in the Python environment that a `program` was installed into.
@@ -94,9 +132,9 @@ fn toolkit_folders() -> impl Iterator<Item = PathBuf> {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn the_bindings_try_each_name_in_the_same_order() {
-    let mut theirs = cudarc::get_lib_name_candidates("nvrtc").into_iter();
-    assert!(file_names("nvrtc").iter().all(|own| theirs.any(|name| name == *own)));
+fn the_bindings_try_the_drivers_names_in_the_same_order() {
+    let mut theirs = cudarc::get_lib_name_candidates("cuda").into_iter();
+    assert!(DRIVER_FILES.iter().all(|own| theirs.any(|name| name == *own)));
 }
 
 #[test]

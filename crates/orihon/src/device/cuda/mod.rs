@@ -54,7 +54,7 @@ pub struct Card {
 
 /// The driver's CUDA version, as 13020 for 13.2, and its cards.
 pub fn cards() -> Result<(u32, Vec<Card>)> {
-    if !libraries::DRIVER.load() {
+    if libraries::driver().is_none() {
         return Err(Error::device("the NVIDIA driver's library (libcuda) was not found"));
     }
     // SAFETY: the library is loaded, and each pointer is valid for its one value.

@@ -188,11 +188,16 @@ impl Event {
     /// Waits for this event. Both are [`timed`](Self::timed) and recorded.
     pub fn seconds_since(&self, earlier: &Self) -> Result<f64> {
         self.wait()?;
+        // cudarc would call a later version of it, which drivers before CUDA 12.8 lack.
+        super::libraries::bind! {
+            super::libraries::driver();
+            cuEventElapsedTime(out: *mut f32, start: sys::CUevent, end: sys::CUevent) -> sys::CUresult;
+        }
         // SAFETY: both events are alive.
-        let elapsed =
-            unsafe { cudarc::driver::result::event::elapsed(earlier.handle, self.handle) };
-        let status = elapsed.err().map_or(sys::CUresult::CUDA_SUCCESS, |error| error.0);
-        check("timing the GPU", status).map(|()| f64::from(elapsed.unwrap_or(0.0)) / 1e3)
+        let milliseconds = unsafe {
+            output("timing the GPU", |out| cuEventElapsedTime(out, earlier.handle, self.handle))
+        };
+        Ok(f64::from(milliseconds?) / 1e3)
     }
 
     fn with_flags(gpu: &Gpu, flags: u32) -> Result<Self> {

@@ -2,23 +2,70 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::cublaslt::sys::{self, cublasStatus_t, cudaDataType};
+use cudarc::cublaslt::sys::{
+    self, cublasLtHandle_t as RawHandle, cublasLtMatmulDesc_t as Operation,
+    cublasLtMatmulPreference_t as Preference, cublasLtMatrixLayout_t as Layout, cublasStatus_t,
+    cudaDataType,
+};
 
-use crate::device::cuda::{Address, DeviceBuffer, Gpu, Stream, libraries};
+use crate::backend::cuda::probe;
+use crate::device::cuda::libraries::{CUBLAS_LT, Loaded, bind};
+use crate::device::cuda::{Address, DeviceBuffer, Gpu, Stream};
 use crate::ops::Element;
 use crate::{Error, Result};
 
 /// What NVIDIA recommends for Hopper, and more than older cards use.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// As 130100 for 13.1.0, if the library is there.
-pub fn version() -> Option<usize> {
-    // SAFETY: the library is loaded.
-    libraries::CUBLAS_LT.load().then(|| unsafe { sys::cublasLtGetVersion() })
+bind! {
+    CUBLAS_LT.chosen();
+    cublasLtCreate(out: *mut RawHandle) -> cublasStatus_t;
+    cublasLtDestroy(handle: RawHandle) -> cublasStatus_t;
+    cublasLtMatrixLayoutCreate(
+        out: *mut Layout, kind: cudaDataType, rows: u64, columns: u64, stride: i64
+    ) -> cublasStatus_t;
+    cublasLtMatrixLayoutDestroy(layout: Layout) -> cublasStatus_t;
+    cublasLtMatmulDescCreate(
+        out: *mut Operation, compute: sys::cublasComputeType_t, scale: cudaDataType
+    ) -> cublasStatus_t;
+    cublasLtMatmulDescSetAttribute(
+        operation: Operation, name: sys::cublasLtMatmulDescAttributes_t,
+        value: *const c_void, bytes: usize
+    ) -> cublasStatus_t;
+    cublasLtMatmulDescDestroy(operation: Operation) -> cublasStatus_t;
+    cublasLtMatmulPreferenceCreate(out: *mut Preference) -> cublasStatus_t;
+    cublasLtMatmulPreferenceSetAttribute(
+        preference: Preference, name: sys::cublasLtMatmulPreferenceAttributes_t,
+        value: *const c_void, bytes: usize
+    ) -> cublasStatus_t;
+    cublasLtMatmulPreferenceDestroy(preference: Preference) -> cublasStatus_t;
+    cublasLtMatmulAlgoGetHeuristic(
+        handle: RawHandle, operation: Operation, a: Layout, b: Layout, c: Layout, d: Layout,
+        preference: Preference, wanted: c_int,
+        results: *mut sys::cublasLtMatmulHeuristicResult_t, found: *mut c_int
+    ) -> cublasStatus_t;
+    cublasLtMatmul(
+        handle: RawHandle, operation: Operation,
+        alpha: *const c_void, a: *const c_void, of_a: Layout, b: *const c_void, of_b: Layout,
+        beta: *const c_void, c: *const c_void, of_c: Layout, d: *mut c_void, of_d: Layout,
+        algorithm: *const sys::cublasLtMatmulAlgo_t, workspace: *mut c_void, bytes: usize,
+        stream: sys::cudaStream_t
+    ) -> cublasStatus_t;
+}
+
+/// Of the copy that is used with this driver, if there is any.
+pub fn version(driver: u32) -> Option<(u32, u32)> {
+    let of = |copy: &Loaded| {
+        // SAFETY: that is its signature.
+        let number = unsafe { copy.function::<extern "C" fn() -> usize>("cublasLtGetVersion") }?();
+        Some((number as u32 / 10_000, number as u32 % 10_000 / 100))
+    };
+    of(CUBLAS_LT.choose(|copy| of(copy).is_some_and(|own| probe::suits(own, driver)))?)
 }
 
 /// `output[rows, height] (+)= input[rows, width] · weight[height, width]ᵀ`, all row-major.
@@ -37,7 +84,7 @@ pub struct Shape {
 /// capture of another model's graph.
 pub struct Handle {
     gpu: Gpu,
-    raw: sys::cublasLtHandle_t,
+    raw: RawHandle,
 }
 
 // SAFETY: cuBLASLt's handle may be used from any thread.
@@ -86,7 +133,7 @@ impl Handle {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let (_entered, mut raw) = (gpu.enter()?, ptr::null_mut());
         // SAFETY: the call writes the handle.
-        check(unsafe { sys::cublasLtCreate(&mut raw) }).map(|()| Self { gpu: gpu.clone(), raw })
+        check(unsafe { cublasLtCreate(&mut raw) }).map(|()| Self { gpu: gpu.clone(), raw })
     }
 }
 
@@ -94,7 +141,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let _entered = self.gpu.enter();
         // SAFETY: the handle was created, and is destroyed once.
-        unsafe { sys::cublasLtDestroy(self.raw) };
+        unsafe { cublasLtDestroy(self.raw) };
     }
 }
 
@@ -125,7 +172,7 @@ impl Blas {
             plan.layouts.each_ref().map(|layout| layout.0);
         // SAFETY: the caller's promise.
         check(unsafe {
-            sys::cublasLtMatmul(
+            cublasLtMatmul(
                 self.handle.raw,
                 plan.operation.0,
                 (&raw const alpha).cast(),
@@ -149,7 +196,7 @@ impl Blas {
 
 impl Plan {
     /// The library is column-major, so this is `outputᵀ = weight · inputᵀ`, transposing the weight.
-    fn new(handle: sys::cublasLtHandle_t, shape: Shape) -> Result<Self> {
+    fn new(handle: RawHandle, shape: Shape) -> Result<Self> {
         use sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         use sys::cublasLtMatmulPreferenceAttributes_t::{
             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -165,9 +212,9 @@ impl Plan {
             let layout = |element, rows: usize, columns: usize, stride: usize| {
                 let (rows, columns, stride) = (rows as u64, columns as u64, stride as i64);
                 let create = |out| {
-                    sys::cublasLtMatrixLayoutCreate(out, data_type(element), rows, columns, stride)
+                    cublasLtMatrixLayoutCreate(out, data_type(element), rows, columns, stride)
                 };
-                Owned::new(create, sys::cublasLtMatrixLayoutDestroy)
+                Owned::new(create, cublasLtMatrixLayoutDestroy)
             };
             let layouts = [
                 layout(operands, width, height, width)?,
@@ -175,21 +222,20 @@ impl Plan {
                 layout(result, height, rows, result_stride)?,
             ];
             let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
-            let create =
-                |out| sys::cublasLtMatmulDescCreate(out, compute, cudaDataType::CUDA_R_32F);
-            let operation = Owned::new(create, sys::cublasLtMatmulDescDestroy)?;
+            let create = |out| cublasLtMatmulDescCreate(out, compute, cudaDataType::CUDA_R_32F);
+            let operation = Owned::new(create, cublasLtMatmulDescDestroy)?;
             let transposed = ptr::from_ref(&TRANSPOSED).cast();
-            check(sys::cublasLtMatmulDescSetAttribute(
+            check(cublasLtMatmulDescSetAttribute(
                 operation.0,
                 CUBLASLT_MATMUL_DESC_TRANSA,
                 transposed,
                 4,
             ))?;
 
-            let create = |out| sys::cublasLtMatmulPreferenceCreate(out);
-            let preference = Owned::new(create, sys::cublasLtMatmulPreferenceDestroy)?;
+            let create = |out| cublasLtMatmulPreferenceCreate(out);
+            let preference = Owned::new(create, cublasLtMatmulPreferenceDestroy)?;
             let prefer = |name, value: &[u8]| {
-                check(sys::cublasLtMatmulPreferenceSetAttribute(
+                check(cublasLtMatmulPreferenceSetAttribute(
                     preference.0,
                     name,
                     value.as_ptr().cast(),
@@ -204,7 +250,7 @@ impl Plan {
 
             let ([a, b, c], mut best, mut found) =
                 (layouts.each_ref().map(|l| l.0), MaybeUninit::uninit(), 0);
-            check(sys::cublasLtMatmulAlgoGetHeuristic(
+            check(cublasLtMatmulAlgoGetHeuristic(
                 handle,
                 operation.0,
                 a,

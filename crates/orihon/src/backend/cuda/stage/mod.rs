@@ -84,7 +84,8 @@ fn open_in(
     threads: usize,
     hoppers_kernels: bool,
 ) -> Result<Cuda> {
-    let (card, nvrtc) = requirements::approve(installation, blas::version(), number)?;
+    let (card, nvrtc) =
+        requirements::approve(installation, blas::version(installation.driver), number)?;
     let (gpu, target) = (Gpu::retain(card)?, Target::of(card, hoppers_kernels));
     let blas = Arc::new(blas::Handle::new(&gpu)?);
     let kernels = Arc::new(Kernels::new(&gpu, nvrtc, target));

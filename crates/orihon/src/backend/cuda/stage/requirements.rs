@@ -2,24 +2,24 @@
 
 use super::blas;
 use crate::backend::cuda::compile::Nvrtc;
-use crate::backend::cuda::probe::{DRIVER_ADVICE, Installation, LIBRARY_ADVICE};
+use crate::backend::cuda::probe::{DRIVER_ADVICE, Installation, library_advice};
 use crate::backend::survey::Finding;
 use crate::bytes::Bytes;
+use crate::device::cuda::libraries::{CUBLAS_LT, Library, NVRTC};
 use crate::device::cuda::{self, Card};
 use crate::{Error, Result};
 
-/// Like [`Installation::approve`]. `cublas_lt` is its version, as 130100 for 13.1.0.
+/// Like [`Installation::approve`]. `cublas_lt` is its version.
 pub fn approve(
     installation: &Installation,
-    cublas_lt: Option<usize>,
+    cublas_lt: Option<(u32, u32)>,
     number: usize,
 ) -> Result<(&Card, &Nvrtc)> {
     let (card, nvrtc) = installation.approve(number)?;
     if !card.has_virtual_memory {
         return Err(Error::device(format!("the driver offers no virtual memory on {}", card.name)));
     }
-    let major = cublas_lt.map(|version| version as u32 / 10_000);
-    installation.approve_library("cuBLAS (libcublasLt)", major).map(|()| (card, nvrtc))
+    installation.approve_library("cuBLAS (libcublasLt)", cublas_lt).map(|()| (card, nvrtc))
 }
 
 pub fn survey() -> Vec<Finding> {
@@ -28,25 +28,25 @@ pub fn survey() -> Vec<Finding> {
         advice: found.is_err().then(|| advice.into()),
         found: found.unwrap_or_else(|cause| cause),
     };
-    let (nvrtc, cublas_lt, driver) = (Nvrtc::find(), blas::version(), cuda::cards());
-    let absent = || "not found".to_string();
+    let driver = cuda::cards();
     let driver_found = driver.as_ref().map(|(v, _)| format!("CUDA {}.{}", v / 1000, v % 1000 / 10));
-    let nvrtc_found = nvrtc.as_ref().map(|n| format!("{}.{}", n.version.0, n.version.1));
-    let cublas_found = cublas_lt.map(|v| format!("{}.{}", v / 10_000, v % 10_000 / 100));
-    let mut findings = vec![
-        finding("NVIDIA driver", driver_found.map_err(Error::to_string), DRIVER_ADVICE),
-        finding("NVRTC", nvrtc_found.ok_or_else(absent), LIBRARY_ADVICE),
-        finding("cuBLASLt", cublas_found.ok_or_else(absent), LIBRARY_ADVICE),
-    ];
-    if let Ok((driver, cards)) = driver {
-        let installation = Installation { driver, cards, nvrtc };
-        findings.extend(installation.cards.iter().map(|card| Finding {
-            subject: format!("cuda:{}", card.number),
-            found: format!("{}, sm_{}, {}", card.name, card.capability, Bytes(card.memory_bytes)),
-            advice:
-                approve(&installation, cublas_lt, card.number).err().map(|error| error.to_string()),
-        }));
-    }
+    let mut findings =
+        vec![finding("NVIDIA driver", driver_found.map_err(Error::to_string), DRIVER_ADVICE)];
+    // A driver that is yet to be installed will be a new one.
+    let (driver, cards) = driver.unwrap_or((u32::MAX, Vec::new()));
+    let (installation, cublas_lt) = (Installation::with(driver, cards), blas::version(driver));
+    let library = |name, library: &Library, version: Option<(u32, u32)>| {
+        let found = version.zip(library.chosen());
+        let found = found.map(|((a, b), copy)| format!("{a}.{b}, from {}", copy.path.display()));
+        finding(name, found.ok_or_else(|| "not found".into()), &library_advice(driver))
+    };
+    findings.push(library("NVRTC", &NVRTC, installation.nvrtc.as_ref().map(|own| own.version)));
+    findings.push(library("cuBLASLt", &CUBLAS_LT, cublas_lt));
+    findings.extend(installation.cards.iter().map(|card| Finding {
+        subject: format!("cuda:{}", card.number),
+        found: format!("{}, sm_{}, {}", card.name, card.capability, Bytes(card.memory_bytes)),
+        advice: approve(&installation, cublas_lt, card.number).err().map(|error| error.to_string()),
+    }));
     findings
 }
 
@@ -54,7 +54,7 @@ pub fn survey() -> Vec<Finding> {
 mod tests {
     use super::*;
 
-    fn refusal(change: impl FnOnce(&mut Installation, &mut Option<usize>)) -> String {
+    fn refusal(change: impl FnOnce(&mut Installation, &mut Option<(u32, u32)>)) -> String {
         let card = Card {
             number: 0,
             name: "Card".into(),
@@ -66,7 +66,7 @@ mod tests {
         };
         let nvrtc = Some(Nvrtc { version: (13, 0), capabilities: vec![75, 80, 90] });
         let mut installation = Installation { driver: 13_000, cards: vec![card], nvrtc };
-        let mut cublas_lt = Some(120_800);
+        let mut cublas_lt = Some((12, 8));
         assert!(approve(&installation, cublas_lt, 0).is_ok());
         change(&mut installation, &mut cublas_lt);
         approve(&installation, cublas_lt, 0).unwrap_err().to_string()
@@ -83,7 +83,9 @@ mod tests {
                 refusal(|i, _| i.driver = 11_080),
                 "only CUDA 11. To use CUDA, install an NVIDIA driver",
             ),
-            (refusal(|i, _| i.driver = 12_080), "NVRTC is of CUDA 13, and the driver of CUDA 12"),
+            (refusal(|i, _| i.driver = 12_080), "NVRTC is 13.0, and the driver of CUDA 12"),
+            (refusal(|i, _| i.driver = 12_080), "`nvidia-cuda-nvrtc-cu12`"),
+            (refusal(|i, _| i.nvrtc.as_mut().unwrap().version = (12, 0)), "NVRTC is 12.0"),
             (
                 refusal(|i, _| i.nvrtc = None),
                 "NVRTC was not found. To use CUDA, install the CUDA toolkit",
