@@ -83,7 +83,7 @@ impl<B: Lender> Job<B> {
             attention = attention.causal();
         }
         if options.deterministic {
-            attention = attention.invariant();
+            attention = attention.deterministic();
         }
         if let Some(addends) = addends {
             attention = attention.mask(data_type("bias", addends.dtype())?);

@@ -84,7 +84,7 @@ impl Options {
         attention = self.reach.into_iter().fold(attention, |all, own| all.window(own.0, own.1));
         attention = self.scale.into_iter().fold(attention, Attention::scale);
         attention = self.softcap.into_iter().fold(attention, Attention::softcap);
-        attention = if self.deterministic { attention.invariant() } else { attention };
+        attention = if self.deterministic { attention.deterministic() } else { attention };
         for (name, tensor) in [("mask", &self.mask), ("slopes", &self.slopes)] {
             let wants = tensor.as_ref().is_some_and(|own| own.track_op() && own.dtype().is_float());
             require!(!wants, "{name}: it wants a gradient, and gets none; `detach` it");

@@ -109,10 +109,10 @@ impl Attention {
         Self(Variant { dropout: rate, ..self.0 })
     }
 
-    /// The deterministic mode: a sequence's results and gradients are the same bits in every run,
+    /// A sequence's results and gradients are then the same bits in every run,
     /// whatever else is in its batch. On the CPU they always are. On a GPU this fixes where long
     /// sequences are split and in which order gradients are added, which costs some speed.
-    pub fn invariant(self) -> Self {
+    pub fn deterministic(self) -> Self {
         Self(Variant { invariant: true, ..self.0 })
     }
 

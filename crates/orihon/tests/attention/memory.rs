@@ -64,7 +64,14 @@ impl Variant {
             _ => Attention::new(self.types[0], 2, 1, SIZE),
         };
         let with_all = |plain: Attention, mask| {
-            plain.mask(mask).window(900, 0).softcap(30.0).alibi().sinks().invariant().allow_fp8()
+            plain
+                .mask(mask)
+                .window(900, 0)
+                .softcap(30.0)
+                .alibi()
+                .sinks()
+                .deterministic()
+                .allow_fp8()
         };
         self.mask.into_iter().fold(attention.cache_type(self.types[1]), with_all)
     }

@@ -189,7 +189,7 @@ impl Case {
             (self.top_left, Attention::top_left),
             (self.alibi, Attention::alibi),
             (self.sinks, Attention::sinks),
-            (self.invariant, Attention::invariant),
+            (self.invariant, Attention::deterministic),
             (self.allow_fp8, Attention::allow_fp8),
         ];
         switches.into_iter().filter(|(on, _)| *on).fold(attention, |all, (_, switch)| switch(all))
