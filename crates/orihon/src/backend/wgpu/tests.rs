@@ -23,7 +23,8 @@ use crate::ops::attention::{Place, Variant, View};
 use crate::ops::{Element, Op, Pool, Pooling, Program};
 use crate::{Device, Error, ErrorKind, Result};
 
-const PLAIN: Abilities = Abilities { binding_bytes: 128 << 20, subgroups: false, matrices: None };
+const PLAIN: Abilities =
+    Abilities { binding_bytes: 128 << 20, subgroups: false, wide_groups: false, matrices: None };
 
 /// Notes the shaders of each program, and runs none.
 struct Collector(Abilities, Mutex<HashSet<Shader>>);
@@ -146,6 +147,7 @@ fn translate(shader: &Shader, subgroups: bool) -> u32 {
 #[test]
 fn every_shader_translates_to_metal_and_hlsl_and_fits_its_workgroup_memory() {
     let with = |side, teams| Abilities {
+        wide_groups: true,
         subgroups: true,
         matrices: Some(Matrices { side, teams }),
         ..PLAIN
@@ -244,7 +246,7 @@ fn wgpu_refuses_buffers_that_it_cannot_bind() {
     let (good, unbindable) = (gpu.storage(4096).unwrap(), gpu.readback(4096).unwrap());
     gpu.abilities.binding_bytes = 1024;
     let context = Context::of(super::library(gpu).unwrap());
-    let attention = Attention::new(DataType::F32, 1, 1, 8).invariant();
+    let attention = Attention::new(DataType::F32, 1, 1, 8).deterministic();
     for (buffer, keys, cause) in [
         (&good, 33, "keys spans 1.0 KiB"),
         (&unbindable, 1, "keys: its buffer lacks the usage STORAGE"),

@@ -37,6 +37,8 @@ pub struct Abilities {
     /// The most of one buffer that a shader can reach.
     pub binding_bytes: usize,
     pub subgroups: bool,
+    /// Whether any workgroup may have 512 threads.
+    pub wide_groups: bool,
     pub matrices: Option<Matrices>,
 }
 
@@ -106,6 +108,7 @@ impl Abilities {
         Ok(Self {
             binding_bytes: reach.min(i32::MAX as u64) as usize & !255,
             subgroups: features.contains(Features::SUBGROUP),
+            wide_groups: threads >= 2 * LEAST_THREADS,
             matrices: None,
         })
     }
@@ -138,7 +141,9 @@ impl Adapter {
     pub fn abilities(&self) -> Result<Abilities> {
         let lacking = |lack| Error::device(format!("{} {lack}", self.name()));
         let plain = Abilities::of(&self.raw.limits(), self.raw.features()).map_err(lacking)?;
-        Ok(Abilities { matrices: self.matrices(), ..plain })
+        // Metal allows a pipeline fewer threads the more registers it needs, and wgpu does not ask.
+        let wide_groups = plain.wide_groups && self.info.backend != Backend::Metal;
+        Ok(Abilities { wide_groups, matrices: self.matrices(), ..plain })
     }
 
     /// Its kind and features, for people.

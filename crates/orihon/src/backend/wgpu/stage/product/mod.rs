@@ -200,7 +200,10 @@ impl Design {
     }
 
     fn kernel(&self, piece: &Piece, way: Way, may_round: bool) -> Call<Held> {
-        let start = |name, files: &[_]| piece.packing.call((name, files, THREADS), piece.sheet);
+        // More threads keep more reads in flight, if the rows are long enough to give each a unit.
+        let is_wide = self.setting.abilities.wide_groups && piece.packing.columns >= 1024;
+        let threads = if is_wide && way != Way::Tiled { 2 * THREADS } else { THREADS };
+        let start = |name, files: &[_]| piece.packing.call((name, files, threads), piece.sheet);
         let call = match (way, self.setting.abilities.matrices.filter(|_| may_round)) {
             (Way::Tiled, Some(matrices)) => {
                 let (side, across) = (matrices.side, TILE_COLUMNS / matrices.teams / matrices.side);

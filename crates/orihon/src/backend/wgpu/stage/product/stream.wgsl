@@ -1,4 +1,4 @@
-// Few rows by one panel. Each weight is read once, straight into registers. Sixteen slices of
+// Few rows by one panel. Each weight is read once, straight into registers. Slices of sixteen
 // threads take the units in turn, and their sums are added in order at the end.
 
 const SLICES = THREADS / 16u;
