@@ -8,7 +8,7 @@ use super::hub::{self, Remote};
 use super::weights_file::WeightsFile;
 use super::{
     CONFIG, Document, GENERATION_CONFIG, Json, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER,
-    TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX, sentences,
+    TOKENIZER_CONFIG, TOOLS_TEMPLATE, WEIGHTS, WEIGHTS_INDEX, sentences,
 };
 use crate::{Error, Result};
 
@@ -76,6 +76,7 @@ impl<'a> Folder<'a> {
             SPECIAL_TOKENS,
             TEMPLATE,
             TEMPLATE_JSON,
+            TOOLS_TEMPLATE,
             TOKENIZER,
             sentences::MODULES,
         ]
@@ -86,9 +87,7 @@ impl<'a> Folder<'a> {
     /// Lets the cache remember that the hub has none of these files.
     pub fn note_absent(&self, names: &[&str]) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        let mut absent =
-            names.iter().filter(|&name| remote.files().iter().all(|file| file != name));
-        absent.try_for_each(|name| remote.fetch(name))
+        names.iter().try_for_each(|name| remote.note_if_absent(name))
     }
 
     /// The path of a file, which is downloaded first if need be.
@@ -118,6 +117,13 @@ impl<'a> Folder<'a> {
             Some(pieces) => WeightsFile::in_pieces(path, pieces).map(Some),
             None => self.find(name)?.map(|path| WeightsFile::open(&path)).transpose(),
         }
+    }
+
+    /// A large file that is still on the hub, to be read in part before all of it is fetched.
+    pub fn preview(&self, name: &str) -> Option<WeightsFile> {
+        let path = self.path.join(name);
+        let pieces = self.remote.as_ref().filter(|_| !path.exists())?.preview(name)?;
+        WeightsFile::in_pieces(path, pieces).ok()
     }
 
     pub fn document(&self, name: &str) -> Result<Option<Document>> {

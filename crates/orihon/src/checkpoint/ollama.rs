@@ -131,15 +131,12 @@ impl Manifest {
         let mut stop: Vec<String> = parameters.get("stop")?.unwrap_or_default();
         stop.retain(|text| !text.is_empty());
         Ok(GenerationDefaults {
-            temperature: own.temperature.or(defaults.temperature),
-            top_p: own.top_p.or(defaults.top_p),
-            min_p: own.min_p.or(defaults.min_p),
-            repetition_penalty: own.repetition_penalty.or(defaults.repetition_penalty),
             top_k: if parameters.has("top_k") { own.top_k } else { defaults.top_k },
             max_tokens: unsigned("num_predict")?.filter(|&n| n > 0).map(|n| n as usize),
             seed: unsigned("seed")?,
             stop,
             system,
+            ..own.or(defaults)
         })
     }
 

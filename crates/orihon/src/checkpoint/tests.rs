@@ -171,6 +171,9 @@ fn templates_are_chosen_in_order() {
     scratch.write(TEMPLATE, "\u{feff}file").write(TEMPLATE_JSON, r#"{"chat_template": "json"}"#);
     embed(json!("config"));
     assert_eq!(chosen().unwrap().unwrap(), "file");
+    std::fs::create_dir(scratch.path(TOOLS_TEMPLATE).parent().unwrap()).unwrap();
+    scratch.write(TOOLS_TEMPLATE, "tools");
+    assert_eq!(chosen().unwrap().unwrap(), text_files::with_tool_use("file", Some("tools")));
     scratch.remove(TEMPLATE);
     assert_eq!(chosen().unwrap().unwrap(), "config");
     embed(json!([named("rag"), named("default")]));

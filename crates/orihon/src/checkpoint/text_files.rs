@@ -7,7 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Document, Folder, Json, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG, TokenList,
+    Document, Folder, Json, SPECIAL_TOKENS, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG,
+    TOOLS_TEMPLATE, TokenList,
 };
 use crate::Result;
 
@@ -54,7 +55,9 @@ pub fn special_tokens(folder: &Folder) -> Result<SpecialTokens> {
 
 pub fn chat_template(folder: &Folder) -> Result<Option<Document>> {
     if let Some(template) = folder.document(TEMPLATE)? {
-        return Ok(Some(template));
+        let for_tools = folder.document(TOOLS_TEMPLATE)?.map(|own| own.text);
+        let text = with_tool_use(&template.text, for_tools.as_deref());
+        return Ok(Some(Document { text, ..template }));
     }
     for name in [TOKENIZER_CONFIG, TEMPLATE_JSON] {
         if let Some(file) = folder.json(name)?

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::document::file_fault;
-use super::hub::{Pieces, sha256};
+use super::hub::{Pieces, is_sha256, sha256};
 use crate::Result;
 use crate::device::host;
 use crate::ops::Source;
@@ -62,14 +62,12 @@ impl WeightsFile {
             return Ok(pieces.sha256.clone());
         }
         let path = fs::canonicalize(&self.path).map_err(|error| file_fault(&self.path, error))?;
-        let is_digest =
-            |text: &str| text.len() == 64 && text.bytes().all(|b| b.is_ascii_hexdigit());
         let name = path
             .file_name()
             .and_then(|name| name.to_str())
             .map(|name| name.trim_start_matches("sha256-"));
         if let Some(name) =
-            name.filter(|name| is_digest(name) && path.with_file_name("").ends_with("blobs"))
+            name.filter(|name| is_sha256(name) && path.with_file_name("").ends_with("blobs"))
         {
             return Ok(name.into());
         }
@@ -82,7 +80,7 @@ impl WeightsFile {
             .map(|folder| folder.join("digests").join(&*blake3::hash(version.as_bytes()).to_hex()));
         if let Some(note) = &note {
             match fs::read_to_string(note) {
-                Ok(digest) if is_digest(&digest) => return Ok(digest),
+                Ok(digest) if is_sha256(&digest) => return Ok(digest),
                 _ => tracing::info!(
                     "reading all of {} once, to compare it with others",
                     self.path.display()

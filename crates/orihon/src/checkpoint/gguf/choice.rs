@@ -1,21 +1,24 @@
 //! Which of a folder's GGUF files is meant.
 
 use std::collections::BTreeSet;
-use std::path::{Component, Path};
 
 use super::parts;
+use crate::checkpoint::safetensors::is_inside;
 use crate::{Error, Result};
+
+/// macOS leaves a `._` file beside each one that it copies. The last four are llama.cpp's drafts.
+const OTHER_FILES: [&str; 6] = ["._", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"];
 
 /// The first file of each model among `names`.
 pub fn models(names: &[String]) -> BTreeSet<String> {
     let is_model = |name: &&String| {
         let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
-        let inside = Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
-        // macOS leaves a `._` file beside each one that it copies.
-        let is_other = ["._", "imatrix"].iter().any(|start| file.starts_with(start))
+        let is_other = OTHER_FILES.iter().any(|start| file.starts_with(start))
             || file.ends_with("imatrix.gguf")
             || file.contains("mmproj");
-        inside && file.ends_with(".gguf") && !is_other
+        let is_also_whole = parts::split_name(name)
+            .is_some_and(|(stem, _)| names.contains(&format!("{stem}.gguf")));
+        is_inside(name) && file.ends_with(".gguf") && !is_other && !is_also_whole
     };
     names.iter().filter(is_model).filter_map(|name| parts::names(name).next()).collect()
 }

@@ -33,7 +33,7 @@ pub fn names(name: &str) -> impl ExactSizeIterator<Item = String> {
     })
 }
 
-/// `accept` sees the metadata before any further part is downloaded.
+/// `accept` sees the metadata before a large file or any further part is downloaded.
 pub fn read(
     folder: &Folder,
     name: &str,
@@ -54,7 +54,11 @@ pub fn read(
         Ok(header.metadata)
     };
     let mut names = names(name);
-    let metadata = read_part(0, &names.next().unwrap_or_default())?;
+    let first = names.next().unwrap_or_default();
+    if let Some(Ok(header)) = folder.preview(&first).map(Header::read) {
+        accept(&header.metadata)?;
+    }
+    let metadata = read_part(0, &first)?;
     accept(&metadata)?;
     (1..).zip(names).try_for_each(|(index, name)| read_part(index, &name).map(drop))?;
     match metadata.fields.get::<usize>(TENSORS)? {

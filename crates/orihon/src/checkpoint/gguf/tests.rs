@@ -136,6 +136,7 @@ fn a_quantisation_is_chosen_by_its_whole_name() {
         "m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf", "m_IQ4_XS.gguf", "README.md",
         "mmproj-F16.gguf", "._m-Q4_K.gguf", "imatrix.gguf", "../m-Q2_K.gguf", "a-Q5_0.gguf",
         "b-Q5_0.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf",
+        "mtp-m-Q4_K.gguf", "m-Q4_K_M-00001-of-00002.gguf",
     ].map(String::from);
     let pick = |wanted| choose(&names, wanted, "here");
     for (wanted, name) in [

@@ -69,18 +69,23 @@ impl Repository {
         Some(Snapshot { repository: self.clone(), commit }).filter(|found| found.path().is_dir())
     }
 
-    /// Notes that `revision` is at `commit` now.
-    pub fn record(self, revision: &str, commit: String) -> Result<Snapshot> {
-        if revision != commit && read_ref(&self.path, revision).as_ref() != Some(&commit) {
-            replace(&self.path.join("refs").join(revision), |new| fs::write(new, &commit))?;
-        }
-        Ok(Snapshot { repository: self, commit })
+    pub fn at(self, commit: String) -> Snapshot {
+        Snapshot { repository: self, commit }
     }
 }
 
 impl Snapshot {
     pub fn path(&self) -> PathBuf {
         self.repository.path.join("snapshots").join(&self.commit)
+    }
+
+    /// Notes that `revision` is at this commit now.
+    pub fn name_as(&self, revision: &str) -> Result<()> {
+        let (repository, commit) = (&self.repository.path, &self.commit);
+        if revision == commit || read_ref(repository, revision).as_ref() == Some(commit) {
+            return Ok(());
+        }
+        replace(&repository.join("refs").join(revision), |new| fs::write(new, commit))
     }
 
     /// Whether the file is here, or is known not to exist.

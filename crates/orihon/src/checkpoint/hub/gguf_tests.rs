@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use super::mock::{COMMIT, MockHub, NEWER_COMMIT, TOKEN};
+use serde_json::json;
+
+use super::mock::{COMMIT, MockHub, NEWER_COMMIT, State, TOKEN};
 use super::*;
 use crate::checkpoint::Checkpoint;
 use crate::checkpoint::inventory::models_in;
@@ -79,6 +81,27 @@ fn describing_fetches_no_weights_and_says_how_to() {
 }
 
 #[test]
+fn a_large_file_of_an_unknown_family_is_refused_by_its_header() {
+    let hub = hub_of_two();
+    let unknown = Draft::of("qwen3").set(json!({"general.architecture": "rwkv9"})).bytes();
+    hub.files.write("m-Q2_K.gguf", &unknown);
+    let settings = Settings { large_bytes: 100_000, ..hub.settings() };
+    assert_refused(family("org/model:Q2_K", &settings, Fetch::Missing), &["rwkv9"]);
+    assert!(hub.state().weight_bytes_sent < unknown.len() / 2);
+    assert_eq!(family("org/model:Q4_K_M", &settings, Fetch::Missing).unwrap(), "qwen3");
+}
+
+#[test]
+fn a_worker_takes_the_whole_file_of_an_older_commit() {
+    let hub = hub_of_two();
+    load(&hub, "org/model:Q4_K_M").unwrap();
+    fs::remove_file(hub.cached("refs/main")).unwrap();
+    *hub.state() = State { moved_on: true, ..State::default() };
+    hub.open_in_pieces("org/model:Q4_K_M").unwrap();
+    assert_eq!(hub.state().weight_bytes_sent, 0);
+}
+
+#[test]
 fn a_pull_resumes_and_says_how_to_log_in() {
     let hub = hub_of_two();
     let settings = Settings { token: Some(TOKEN.into()), ..hub.settings() };
@@ -100,6 +123,10 @@ fn only_a_pull_picks_up_a_newer_main_and_it_needs_the_hub() {
     load(&hub, source).unwrap();
     hub.files.write("m-Q4_K_M.gguf", Draft::of("llama").bytes());
     hub.state().moved_on = true;
+    hub.state().allowance = Some(1000);
+    assert_refused(pull(source), &["run again to resume"]);
+    assert_refused(load(&hub, "org/model:typo"), &["has no typo"]);
+    hub.state().allowance = None;
     assert_eq!(load(&hub, source).unwrap(), "qwen3");
     assert_eq!([pull(source).unwrap(), load(&hub, source).unwrap()], ["llama"; 2]);
     assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), NEWER_COMMIT);

@@ -56,3 +56,7 @@ impl fmt::Display for RepoId {
         }
     }
 }
+
+pub fn is_sha256(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

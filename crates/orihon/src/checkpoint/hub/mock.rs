@@ -33,6 +33,10 @@ pub struct MockHub {
 pub struct State {
     pub gated: bool,
     pub down: bool,
+    /// The status and headers of the next answers.
+    pub refusals: Vec<(u16, &'static str)>,
+    /// Its redirects are absolute, and weights have a plain etag.
+    pub is_mirror: bool,
     /// Whether every revision is at the newer commit.
     pub moved_on: bool,
     pub ignores_ranges: bool,
@@ -78,6 +82,7 @@ impl MockHub {
             offline: false,
             patience: Duration::from_secs(30),
             proxy: None,
+            large_bytes: 1 << 30,
         }
     }
 
@@ -130,6 +135,9 @@ impl Request {
 
     fn answer(&self, folder: &Path, endpoint: &str, state: &mut State) -> Vec<u8> {
         state.requests += 1;
+        if let Some((status, headers)) = state.refusals.pop() {
+            return reply(status, headers, &[]);
+        }
         match self.path.split('/').collect::<Vec<_>>()[1..] {
             _ if state.down => reply(503, "", &[]),
             ["api", "models", "org", "model", "revision", "main" | "refs%2Fpr%2F1" | COMMIT] => {
@@ -146,7 +154,7 @@ impl Request {
             }
             // As on the real hub, weights are in separate storage and small files one step away.
             ["org", "model", "resolve", COMMIT | NEWER_COMMIT, name]
-                if name.ends_with(".safetensors") || name.ends_with(".gguf") =>
+                if is_weights(name) && !state.is_mirror =>
             {
                 let path = folder.join(name);
                 let (etag, size) = (sha256(&path).unwrap(), path.metadata().unwrap().len());
@@ -154,12 +162,17 @@ impl Request {
                 reply(302, &format!("{linked}location: {endpoint}/storage/{name}\r\n"), &[])
             }
             ["org", "model", "resolve", COMMIT | NEWER_COMMIT, name] => {
-                reply(307, &format!("location: /small/{name}\r\n"), &[])
+                let origin = if state.is_mirror { endpoint } else { "" };
+                reply(307, &format!("location: {origin}/small/{name}\r\n"), &[])
+            }
+            ["small", name] if is_weights(name) && !self.is_head => {
+                self.weights(&fs::read(folder.join(name)).unwrap(), state)
             }
             ["small", name] => {
                 let (path, etag) = (folder.join(name), sha256(&folder.join(name)).unwrap());
                 let body = fs::read(path).unwrap();
-                let mut bytes = reply(200, &format!("etag: W/\"{}\"\r\n", &etag[..40]), &body);
+                let etag = if is_weights(name) { &etag } else { &etag[..40] };
+                let mut bytes = reply(200, &format!("etag: W/\"{etag}\"\r\n"), &body);
                 bytes.truncate(bytes.len() - if self.is_head { body.len() } else { 0 });
                 bytes
             }
@@ -184,6 +197,10 @@ impl Request {
         bytes.truncate(bytes.len() - (body.len() - sent));
         bytes
     }
+}
+
+fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
 }
 
 fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {

@@ -4,6 +4,7 @@ mod cache;
 mod client;
 mod id;
 mod pieces;
+mod proxy;
 mod settings;
 mod transfer;
 
@@ -15,7 +16,7 @@ pub mod mock;
 mod tests;
 
 pub use cache::{main_snapshot, snapshots};
-pub use id::{RepoId, is_plain};
+pub use id::{RepoId, is_plain, is_sha256};
 pub use pieces::Pieces;
 pub use settings::Settings;
 pub use transfer::{Download, Progress, sha256};
@@ -64,17 +65,15 @@ pub fn open(
     let offline = settings.offline || fetch == Fetch::Nothing;
     let repository = Repository::new(&settings.cache, &id);
     let cached = repository.snapshot_of(&id.revision);
-    let usable = cached.as_ref().map(|snapshot| Folder::new(snapshot.path(), None));
     let quant = id.quant.as_deref();
-    let usable = usable.filter(|folder| fetch != Fetch::Newest && can_run(folder, quant));
-    let usable = match (usable, &cached) {
-        (Some(folder), Some(snapshot))
-            if offline || quant.is_some() || is_settled(&folder, snapshot) =>
-        {
-            return Ok(folder);
-        }
-        (usable, _) => usable,
-    };
+    let local = |snapshot: &Snapshot| Folder::new(snapshot.path(), None);
+    let usable =
+        cached.as_ref().filter(|own| fetch != Fetch::Newest && can_run(&local(own), quant));
+    if let Some(snapshot) = usable
+        && (offline || quant.is_some() || is_settled(&local(snapshot), snapshot))
+    {
+        return Ok(local(snapshot));
+    }
     if settings.offline && fetch == Fetch::Newest {
         return Err(Error::checkpoint(format!("{id} cannot be pulled: unset HF_HUB_OFFLINE")));
     }
@@ -87,18 +86,26 @@ pub fn open(
             "{id} is {state} in the cache at {cache}; {remedy} to download it"
         )));
     }
-    let client = Client::new(id, settings);
-    let listing = match (client.list(), usable) {
-        (Ok(listing), _) => listing,
-        (Err(error), Some(folder)) => {
+    let asked = Client::new(id, settings).and_then(|client| {
+        // With a usable copy, waiting for the hub is not worth it.
+        let list = || client.list();
+        let listing = if usable.is_some() { list()? } else { transfer::retrying(|| 0, list)? };
+        Ok((client, listing))
+    });
+    let (client, listing) = match (asked, usable) {
+        (Err(error), Some(snapshot)) => {
             tracing::warn!("{error}; using the files that are in the cache");
-            return Ok(folder);
+            return Ok(local(snapshot));
         }
-        (Err(error), None) => return Err(error),
+        (asked, _) => asked?,
     };
-    let snapshot = repository.record(&client.id.revision, listing.commit)?;
-    let path = snapshot.path();
-    Ok(Folder::new(path, Some(Remote { client, snapshot, files: listing.files, fetch, progress })))
+    let (snapshot, files) = (repository.at(listing.commit), listing.files);
+    if cached.is_none() {
+        snapshot.name_as(&client.id.revision)?;
+    }
+    let remote = Remote { client, snapshot, files, fetch, progress };
+    remote.replace_older()?;
+    Ok(Folder::new(remote.snapshot.path(), Some(remote)))
 }
 
 fn can_run(folder: &Folder, quant: Option<&str>) -> bool {
@@ -141,15 +148,39 @@ impl Remote<'_> {
         &self.files
     }
 
+    fn has(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file == name)
+    }
+
+    /// The revision stays at its older commit until the model can run from this one.
+    fn replace_older(&self) -> Result<()> {
+        let RepoId { revision, quant, .. } = self.id();
+        let is_ready = can_run(&Folder::new(self.snapshot.path(), None), quant.as_deref());
+        if is_ready { self.snapshot.name_as(revision) } else { Ok(()) }
+    }
+
     /// Unless the file is to be fetched whole.
     pub fn pieces(&self, name: &str) -> Result<Option<Pieces>> {
-        let is_wanted = self.fetch == Fetch::Pieces && self.files.iter().any(|file| file == name);
-        if is_wanted { Pieces::open(&self.client, &self.snapshot, name) } else { Ok(None) }
+        let is_wanted = self.fetch == Fetch::Pieces && self.has(name);
+        if is_wanted { Pieces::open(&self.client, &self.snapshot, name, 0) } else { Ok(None) }
+    }
+
+    /// If the file is large, and is to be fetched whole.
+    pub fn preview(&self, name: &str) -> Option<Pieces> {
+        let is_wanted = matches!(self.fetch, Fetch::Missing | Fetch::Newest) && self.has(name);
+        let open = || Pieces::open(&self.client, &self.snapshot, name, self.client.large_bytes);
+        // The download meets any error again.
+        is_wanted.then(open)?.ok()?
+    }
+
+    /// Lets the cache remember it, if the commit has no such file.
+    pub fn note_if_absent(&self, name: &str) -> Result<()> {
+        if self.has(name) { Ok(()) } else { self.snapshot.mark_absent(name) }
     }
 
     /// Brings a file into the snapshot, or notes there that the commit has no such file.
     pub fn fetch(&self, name: &str) -> Result<()> {
-        if self.files.iter().all(|file| file != name) {
+        if !self.has(name) {
             return self.snapshot.mark_absent(name);
         }
         let is_weights =
@@ -163,6 +194,7 @@ impl Remote<'_> {
                 "{name}{size} is not on this disk; `orihon pull {source}` downloads the model"
             )));
         }
-        transfer::fetch(&self.client, &self.snapshot, name, self.progress)
+        transfer::fetch(&self.client, &self.snapshot, name, self.progress)?;
+        self.replace_older()
     }
 }

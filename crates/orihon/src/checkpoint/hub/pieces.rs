@@ -19,7 +19,6 @@ use crate::lock::lock;
 use crate::{Error, Result};
 
 const REPORT_BYTES: u64 = 256 << 20;
-const SHA256_DIGITS: usize = 64;
 
 pub struct Pieces {
     pub data: PathBuf,
@@ -42,13 +41,21 @@ pub fn discard(snapshot: &Snapshot, etag: &str) {
 }
 
 impl Pieces {
-    /// `None` unless the hub gives the file's size and digest.
-    pub fn open(client: &Client, snapshot: &Snapshot, name: &str) -> Result<Option<Self>> {
+    /// `None` if the file has no more than `least_bytes` or is in the cache, or unless the hub
+    /// gives its size and digest.
+    pub fn open(
+        client: &Client,
+        snapshot: &Snapshot,
+        name: &str,
+        least_bytes: u64,
+    ) -> Result<Option<Self>> {
         let commit = snapshot.commit.clone();
         let description = retrying(|| 0, || client.describe(&commit, name))?;
-        // A mirror gives the digest as a plain etag.
-        let Some(size) = description.size.filter(|_| description.etag.len() == SHA256_DIGITS)
-        else {
+        let is_small = description.size.is_some_and(|size| size <= least_bytes);
+        if is_small || snapshot.blob(&description.etag).is_file() {
+            return Ok(None);
+        }
+        let Some(size) = description.size.filter(|_| description.sha256().is_some()) else {
             tracing::warn!("the hub gives no size or digest for {name}, so all of it is needed");
             return Ok(None);
         };

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
+use super::proxy;
 use crate::{Error, Result};
 
 const DEFAULT_PATIENCE_SECONDS: f64 = 30.0;
+const LARGE_BYTES: u64 = 4 << 30;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -16,13 +18,15 @@ pub struct Settings {
     pub offline: bool,
     /// How long the hub may stay silent.
     pub patience: Duration,
-    pub proxy: Option<ureq::Proxy>,
+    pub proxy: Option<proxy::Setting>,
+    /// A larger file is asked for in spans of this size, since the hub's storage refuses answers
+    /// of over 50 GB. It is also worth a look at its header first.
+    pub large_bytes: u64,
 }
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        let settings = Self::from_variables(|name| env::var(name).ok(), env::home_dir())?;
-        Ok(Self { proxy: ureq::Proxy::try_from_env(), ..settings })
+        Self::from_variables(|name| env::var(name).ok(), env::home_dir())
     }
 
     pub(super) fn from_variables(
@@ -49,6 +53,7 @@ impl Settings {
         });
         let offline = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"));
         let is_true = |word: String| matches!(&*word.to_lowercase(), "1" | "on" | "yes" | "true");
+        let token = token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true));
         let seconds =
             text("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Ok(DEFAULT_PATIENCE_SECONDS), |text| {
                 text.parse().ok().filter(|&seconds| seconds > 0.0).ok_or_else(|| {
@@ -64,7 +69,8 @@ impl Settings {
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: offline.is_some_and(is_true),
             patience: Duration::from_secs_f64(seconds.min(86_400.0)),
-            proxy: None,
+            proxy: proxy::Setting::find(&endpoint, text),
+            large_bytes: LARGE_BYTES,
         })
     }
 }

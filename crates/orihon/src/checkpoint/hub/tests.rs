@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Barrier, Mutex};
 use std::{fs, thread};
 
-use super::mock::{COMMIT, MockHub, TOKEN};
+use super::mock::{COMMIT, MockHub, State, TOKEN};
 use super::transfer::sha256;
 use super::*;
 use crate::checkpoint::scratch::{self, assert_refused};
@@ -146,11 +146,44 @@ fn a_leftover_that_cannot_be_continued_is_replaced() {
     };
     let (no_ranges, too_long, damaged) = [1000, 1 << 20, 1000].map(with_leftover).into();
     no_ranges.state().ignores_ranges = true;
-    assert_refused(pull(&damaged), &[WEIGHTS, "damaged"]);
-    for hub in [no_ranges, too_long, damaged] {
+    let mirror = with_leftover(1000);
+    mirror.state().is_mirror = true;
+    for hub in [&damaged, &mirror] {
+        assert_refused(pull(hub), &[WEIGHTS, "damaged"]);
+    }
+    for hub in [no_ranges, too_long, damaged, mirror] {
         pull(&hub).unwrap();
         arrived(&hub);
     }
+}
+
+#[test]
+fn a_large_file_comes_in_spans_unless_the_hub_has_none() {
+    for ignores_ranges in [false, true] {
+        let hub = MockHub::serving("qwen3");
+        hub.open(ID, &|_| {}).unwrap();
+        *hub.state() = State { ignores_ranges, ..State::default() };
+        pull_with(Settings { large_bytes: 100_000, ..hub.settings() }).unwrap();
+        let size = arrived(&hub);
+        let spans = if ignores_ranges { 1 } else { size.div_ceil(100_000) };
+        // The list and the file's description, and a redirect for each span.
+        let State { requests, weight_bytes_sent, .. } = *hub.state();
+        assert_eq!((requests, weight_bytes_sent), (2 + 2 * spans, size));
+    }
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_unless_it_names_too_long_a_wait() {
+    let hub = MockHub::serving("qwen3");
+    for headers in ["ratelimit: \"api\";r=0;t=9000\r\n", "retry-after: 9000\r\n"] {
+        hub.state().refusals = vec![(429, headers)];
+        assert_refused(pull(&hub), &["429", "try again later"]);
+    }
+    hub.state().refusals = vec![(403, "x-error-message: It is disabled\r\n")];
+    assert_refused(pull(&hub), &["It is disabled"]);
+    hub.state().refusals =
+        vec![(408, ""), (429, "retry-after: 0\r\n"), (503, "ratelimit: \"api\";r=7;t=9000\r\n")];
+    pull(&hub).unwrap();
 }
 
 #[test]
@@ -228,6 +261,8 @@ fn variables_mean_what_they_mean_in_python() {
         (&*set.cache, set.token.as_deref(), &*set.endpoint),
         (Path::new("/c"), Some("t"), "e")
     );
+    let withheld = read(&[("HF_TOKEN", "t"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]).unwrap();
+    assert_eq!(withheld.token, None);
     assert_refused(read(&[("HF_HUB_DOWNLOAD_TIMEOUT", "soon")]), &["HF_HUB_DOWNLOAD_TIMEOUT"]);
 }
 

@@ -16,6 +16,8 @@ use crate::{Error, Result};
 /// Tries in a row that bring nothing new, before we give up.
 const TRIES: u32 = 4;
 const PAUSE: Duration = Duration::from_millis(if cfg!(test) { 5 } else { 250 });
+/// The hub counts requests in windows of five minutes.
+const LONGEST_PAUSE: Duration = Duration::from_secs(330);
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// How far the download of one file has come.
@@ -63,7 +65,7 @@ pub fn fetch(client: &Client, snapshot: &Snapshot, name: &str, progress: Progres
         let transfer = Transfer { client, commit, name, description, partial, progress };
         let _lock = transfer.lock(&snapshot.lock_path(etag))?;
         if !blob.is_file() {
-            retrying(|| size_of_file(partial), || transfer.append_rest())?;
+            while !retrying(|| size_of_file(partial), || transfer.append_span())? {}
             transfer.verify()?;
             writing(&blob, || fs::rename(partial, &blob))?;
             super::pieces::discard(snapshot, etag);
@@ -81,8 +83,9 @@ pub fn retrying<T>(
 ) -> Result<T> {
     let (mut record, mut failures) = (reached(), 0);
     loop {
-        let error = match attempt() {
-            Err(Failure::Passing(error)) => error,
+        let (error, named) = match attempt() {
+            Err(Failure::Passing(error)) => (error, None),
+            Err(Failure::Limited(error, pause)) if pause <= LONGEST_PAUSE => (error, Some(pause)),
             result => return Ok(result?),
         };
         failures = if reached() > record { 0 } else { failures + 1 };
@@ -90,8 +93,11 @@ pub fn retrying<T>(
         if failures == TRIES {
             return Err(error);
         }
-        tracing::debug!("{error}; trying again");
-        sleep(PAUSE * (1 << failures));
+        match named {
+            Some(pause) => tracing::warn!("{error}: waiting {} s, as it asks", pause.as_secs()),
+            None => tracing::debug!("{error}; trying again"),
+        }
+        sleep(named.unwrap_or(PAUSE * (1 << failures)));
     }
 }
 
@@ -124,14 +130,16 @@ impl Transfer<'_> {
         }
     }
 
-    fn append_rest(&self) -> Result<(), Failure> {
+    /// Returns whether that was the last.
+    fn append_span(&self) -> Result<bool, Failure> {
         let unwritable = |error| unwritable(self.partial, &error);
         let mut file = open_for_append(self.partial)?;
         let (held, size) = (size_of_file(self.partial), self.description.size);
         if Some(held) == size {
-            return Ok(());
+            return Ok(true);
         }
-        let (mut done, mut body) = self.client.read(self.commit, self.name, held)?;
+        let end = Some(held + self.client.large_bytes).filter(|&end| Some(end) < size);
+        let (mut done, mut body) = self.client.read(self.commit, self.name, (held, end))?;
         if done < held {
             File::create(self.partial).map_err(unwritable)?;
         }
@@ -139,7 +147,7 @@ impl Transfer<'_> {
         while size.is_none_or(|size| done <= size) {
             self.report(done);
             match body.read(&mut chunk).map_err(|error| self.broken(error))? {
-                0 if size.is_some_and(|size| done < size) => {
+                0 if end.or(size).is_some_and(|end| done < end) => {
                     return Err(self.broken(io::ErrorKind::UnexpectedEof.into()));
                 }
                 0 => break,
@@ -149,7 +157,8 @@ impl Transfer<'_> {
                 }
             }
         }
-        Ok(file.sync_all().map_err(unwritable)?)
+        file.sync_all().map_err(unwritable)?;
+        Ok(size.is_none_or(|size| done >= size))
     }
 
     fn broken(&self, error: io::Error) -> Failure {
@@ -162,8 +171,8 @@ impl Transfer<'_> {
     /// Discards a download that differs from its description.
     fn verify(&self) -> Result<()> {
         let mut intact = self.description.size.is_none_or(|s| s == size_of_file(self.partial));
-        if let Some(expected) = &self.description.sha256 {
-            intact &= sha256(self.partial).map_err(|e| file_fault(self.partial, e))? == *expected;
+        if let Some(expected) = self.description.sha256() {
+            intact &= sha256(self.partial).map_err(|e| file_fault(self.partial, e))? == expected;
         }
         if intact {
             return Ok(());

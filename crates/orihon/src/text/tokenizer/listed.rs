@@ -188,7 +188,9 @@ fn post_processor(list: &TokenList, adds_bos: bool) -> Result<Value> {
     let mut special = json!({});
     let mut mark = |role: &str, id: Option<u32>, by_default: bool| {
         let flag = format!("add_{role}_token");
-        if !list.setting(&flag)?.unwrap_or(by_default) {
+        // Gemma 4 needs its start token, which early conversions deny. llama.cpp overrules them too.
+        let is_needed = role == "bos" && matches!(list.method, Method::MarkedPairs { .. });
+        if !is_needed && !list.setting(&flag)?.unwrap_or(by_default) {
             return Ok(None);
         }
         let missing = || list.fault(&format!("{role}_token_id"), format!("is needed for {flag}"));

@@ -135,6 +135,8 @@ fn the_default_for_a_bos_follows_the_rule() {
     assert_eq!(added("qwen2", "add_bos_token", json!(null)), [0; 0]);
     assert_eq!(added("qwen2", "add_bos_token", json!(true)), [1]);
     assert_eq!(added("qwen2", "add_eos_token", json!(true)), [2]);
+    let gemma = with("model", json!("gemma4")).set(json!({"tokenizer.ggml.add_bos_token": false}));
+    assert_eq!(load(&gemma).unwrap().encode("", true).unwrap(), [1]);
 }
 
 #[test]
