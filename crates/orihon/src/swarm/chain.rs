@@ -362,13 +362,17 @@ impl Stage for Chain {
 
     /// Sleep keeps the sessions, and so their caches.
     fn wake(&mut self, _: bool) -> Result<()> {
-        let began = Instant::now();
+        let (began, mut has_warned) = (Instant::now(), false);
         while self.links.is_empty() {
             match self.connect() {
                 Err(error) if began.elapsed() >= PATIENCE => {
                     return Err(Error::unavailable(format!(
                         "there has been no chain of workers for {PATIENCE:?}: {error}"
                     )));
+                }
+                Err(error) if !has_warned && began.elapsed() >= PATIENCE / 10 => {
+                    tracing::warn!("waiting for a chain of workers: {error}");
+                    has_warned = true;
                 }
                 Err(_) => sleep(Duration::from_millis(50)),
                 Ok(()) => {}

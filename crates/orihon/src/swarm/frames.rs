@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use futures_util::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use libp2p::{PeerId, Stream, StreamProtocol};
+use libp2p_stream::Control;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
@@ -10,6 +12,7 @@ use super::wire;
 
 pub const EMPTY: &[u8] = &[0; 4];
 const PIECE_BYTES: usize = 64 << 10;
+const OPENINGS: usize = 8;
 
 #[derive(Debug)]
 pub enum Broken {
@@ -27,6 +30,23 @@ async fn within<T>(
     let outcome = outcome.map_err(|_| Broken::Gone(format!("it was silent for {patience:?}")))?;
     let outcome = outcome.inspect_err(|error| tracing::debug!("{error}"));
     outcome.map_err(|_| Broken::Gone("its connection broke".into()))
+}
+
+/// libp2p drops a stream that arrives while another waits to be accepted. So a worker greets each
+/// that it accepts with an empty frame, and one that ends before that is opened again.
+pub async fn open(
+    control: &mut Control,
+    peer: PeerId,
+    protocol: StreamProtocol,
+) -> Result<Stream, Broken> {
+    for _ in 0..OPENINGS {
+        let opened = control.open_stream(peer, protocol.clone()).await;
+        let mut stream = opened.map_err(|error| Broken::Gone(error.to_string()))?;
+        if stream.read_exact(&mut [0; EMPTY.len()]).await.is_ok() {
+            return Ok(stream);
+        }
+    }
+    Err(Broken::Gone("it accepts no stream".into()))
 }
 
 pub async fn read<T: DeserializeOwned>(

@@ -69,9 +69,7 @@ async fn converse(
     mut frames: UnboundedReceiver<Vec<u8>>,
     tell: impl Fn(Reply),
 ) -> Result<(), Broken> {
-    let stream = control.open_stream(peer, SESSIONS).await;
-    let (mut incoming, mut outgoing) =
-        stream.map_err(|error| Broken::Gone(error.to_string()))?.split();
+    let (mut incoming, mut outgoing) = frames::open(&mut control, peer, SESSIONS).await?.split();
     let listen = async {
         loop {
             frames::read(&mut incoming, ENDLESS).await?.into_iter().for_each(&tell);

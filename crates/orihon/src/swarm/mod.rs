@@ -17,6 +17,7 @@ mod sessions;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod wire;
 
 pub use chain::Chain;

@@ -17,10 +17,10 @@ use libp2p::{Multiaddr, PeerId, StreamProtocol, Transport, identify, kad, noise,
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::Swarm;
 use super::directory::SILENCE;
 use super::node::{CARDS, Command, HANDSHAKE_TIME, SEARCH_PERIOD, Shared};
 use super::wire::{Card, Identity};
+use super::{Swarm, frames};
 use crate::Error;
 use crate::lock::lock;
 
@@ -91,6 +91,13 @@ fn socket_address(address: &Multiaddr) -> Option<SocketAddr> {
         _ => return None,
     };
     if let Protocol::Tcp(port) = parts.next()? { Some((ip, port).into()) } else { None }
+}
+
+/// An address that this machine has too, such as loopback or Docker's bridge, leads to a member that
+/// announces it only if that one calls from this machine.
+fn leads_to_caller(announced: IpAddr, caller: IpAddr, own: &[SocketAddr]) -> bool {
+    let is_here = |ip: IpAddr| ip.is_loopback() || own.iter().any(|own| own.ip() == ip);
+    is_here(caller) || !is_here(announced)
 }
 
 impl Network {
@@ -170,21 +177,18 @@ impl Network {
                 _ = self.remotes.remove(&peer_id)
             }
             SwarmEvent::OutgoingConnectionError { connection_id, peer_id, error } => {
-                if let Some(peer) = peer_id {
-                    // A worker that restarts has a new identity at its old address.
-                    let is_replaced = matches!(error, DialError::WrongPeerId { .. });
-                    if is_replaced
-                        || self.silent_since.entry(peer).or_insert_with(Instant::now).elapsed()
-                            > MEMORY
-                    {
-                        self.silent_since.remove(&peer);
-                        self.swarm.behaviour_mut().kademlia.remove_peer(&peer);
-                    }
-                }
+                let kademlia = &mut self.swarm.behaviour_mut().kademlia;
+                // A worker that restarts has a new identity at its old address.
                 if let DialError::WrongPeerId { obtained, address } = &error
-                    && let Some(address) = socket_address(address)
+                    && let Some(address) = socket_address(address).map(multiaddr)
                 {
-                    self.swarm.behaviour_mut().kademlia.add_address(obtained, multiaddr(address));
+                    peer_id.inspect(|peer| _ = kademlia.remove_address(peer, &address));
+                    kademlia.add_address(obtained, address);
+                } else if let Some(peer) = peer_id
+                    && self.silent_since.entry(peer).or_insert_with(Instant::now).elapsed() > MEMORY
+                {
+                    self.silent_since.remove(&peer);
+                    kademlia.remove_peer(&peer);
                 }
                 _ = self.dials.remove(&connection_id).map(|reply| reply.send(Err(error)));
             }
@@ -213,11 +217,9 @@ impl Network {
 
     fn meet(&mut self, peer: PeerId, info: identify::Info) {
         let Some(&remote) = self.remotes.get(&peer) else { return };
-        // Its loopback is ours only if it called through that.
-        let addresses = info.listen_addrs.iter().filter_map(socket_address);
-        let addresses = Vec::from_iter(
-            addresses.filter(|at| remote.ip().is_loopback() || !at.ip().is_loopback()),
-        );
+        let own = Vec::from_iter(self.swarm.listeners().filter_map(socket_address));
+        let mut addresses = Vec::from_iter(info.listen_addrs.iter().filter_map(socket_address));
+        addresses.retain(|address| leads_to_caller(address.ip(), remote.ip(), &own));
         let name =
             SocketAddr::new(remote.ip(), addresses.first().map_or(remote.port(), SocketAddr::port))
                 .to_string();
@@ -240,7 +242,7 @@ impl Network {
             let mut shared = self.shared.clone();
             tokio::spawn(async move {
                 if let Ok(Ok(stream)) =
-                    timeout(SILENCE, shared.control.open_stream(peer, CARDS)).await
+                    timeout(SILENCE, frames::open(&mut shared.control, peer, CARDS)).await
                 {
                     let judge = |card: &Card| {
                         let announced = || Some(lock(&shared.card).clone()?.identity);
@@ -252,4 +254,14 @@ impl Network {
             });
         }
     }
+}
+
+#[test]
+fn an_address_that_two_machines_share_is_not_passed_on() {
+    let [loopback, bridge, here, there] =
+        [[127, 0, 0, 1], [172, 17, 0, 1], [192, 0, 2, 1], [192, 0, 2, 2]].map(IpAddr::from);
+    let own = [bridge, here].map(|ip| SocketAddr::new(ip, 7600));
+    let kept = |caller| [loopback, bridge, there].map(|ip| leads_to_caller(ip, caller, &own));
+    assert_eq!(kept(there), [false, false, true]);
+    assert_eq!([kept(loopback), kept(here)], [[true; 3]; 2]);
 }

@@ -80,8 +80,10 @@ impl Node {
         work: Option<(SocketAddr, Orders)>,
     ) -> Result<Self> {
         for peer in &swarm.peers {
-            let port =
-                peer.rsplit_once(':').filter(|(host, _)| !host.is_empty()).map(|(_, port)| port);
+            let port = peer
+                .rsplit_once(':')
+                .filter(|(host, _)| !host.is_empty() && !host.contains('/'))
+                .map(|(_, port)| port);
             require!(
                 port.is_some_and(|port| port.parse::<u16>().is_ok()),
                 "the peer {peer:?} is not HOST:PORT"
@@ -151,7 +153,10 @@ async fn reach(name: &str, shared: &Shared) -> Result<Option<PeerId>, String> {
         _ = shared.commands.send(Command::Dial(address, reply));
         problem = match outcome.await {
             Ok(Ok(peer)) => return Ok(Some(peer)),
-            Ok(Err(DialError::LocalPeerId { .. })) | Err(_) => return Ok(None),
+            // libp2p leaves out the addresses on which it listens itself.
+            Ok(Err(DialError::LocalPeerId { .. } | DialError::NoAddresses)) | Err(_) => {
+                return Ok(None);
+            }
             // Under another key, all that comes is noise. So see whether anyone is there at all.
             Ok(Err(_)) => match timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await {
                 Ok(Ok(_)) => WRONG_KEY.into(),

@@ -23,13 +23,13 @@ pub fn accept(shared: &Shared, orders: Orders) {
         let (mut shared, orders, is_cards) = (shared.clone(), orders.clone(), protocol == CARDS);
         let mut callers = shared.control.accept(protocol).expect("each is accepted once");
         tokio::spawn(async move {
-            while let Some((peer, stream)) = callers.next().await {
+            while let Some((peer, mut stream)) = callers.next().await {
                 let (shared, orders) = (shared.clone(), orders.clone());
                 tokio::spawn(async move {
-                    let served = if is_cards {
-                        cards(stream, &shared).await
-                    } else {
-                        session(stream, &orders).await
+                    let served = match frames::write(&mut stream, frames::EMPTY, EXPIRY).await {
+                        Ok(()) if is_cards => cards(stream, &shared).await,
+                        Ok(()) => session(stream, &orders).await,
+                        broken => broken,
                     };
                     if let Err(Broken::Malformed(cause)) = served {
                         tracing::warn!("closing a connection: {cause}");

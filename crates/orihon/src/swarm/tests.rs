@@ -74,7 +74,7 @@ fn done() -> Reply {
 fn the_bytes_of_this_version_do_not_change() {
     let frame = Frame { session: 1, epoch: 2, position: 3, request: step(|_, _| {}) };
     let bytes = [wire::encode(&frame).unwrap(), wire::encode(&done()).unwrap()].concat();
-    assert_eq!((wire::VERSION, &blake3::hash(&bytes).to_hex()[..8]), (1, "ed459cda"));
+    assert_eq!((wire::VERSION, &blake3::hash(&bytes).to_hex()[..8]), (2, "ed459cda"));
 }
 
 #[test]
@@ -123,7 +123,9 @@ fn a_frame_out_of_its_place_is_missing_and_a_malformed_one_closes_its_connection
         let (node, mut known) = caller(&swarm);
         node.runtime.block_on(async {
             let mut stream =
-                node.shared.control.clone().open_stream(known.peer, node::SESSIONS).await.unwrap();
+                frames::open(&mut node.shared.control.clone(), known.peer, node::SESSIONS)
+                    .await
+                    .unwrap();
             for ((session, epoch, position), expected) in [
                 ((1, 1, 1), Reply::Missing),
                 ((1, 1, 0), Reply::Resized),
@@ -151,7 +153,7 @@ fn another_version_is_refused_by_name_and_waking_gives_up() {
     let error = tiny(Swarm { version: 99, ..swarm }).load().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.to_string().contains("no worker has layers 0..2; 127.0.0.1:"), "{error}");
-    assert!(error.to_string().contains(r#"version "orihon/1", and not "orihon/99""#), "{error}");
+    assert!(error.to_string().contains(r#"version "orihon/2", and not "orihon/99""#), "{error}");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ops::{Move, Outcome, Step};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const MAX_FRAME_BYTES: usize = 128 << 20;
 /// In a front's block. Every backend's own divide it.
 pub const BLOCK_TOKENS: usize = 64;
