@@ -80,17 +80,30 @@ async fn answer(tape: &Tape, expected: &Expected) {
     let openings = [syntax.open].into_iter().chain(syntax.other_open);
     let openings = Vec::from_iter(openings.filter(|mark| !mark.is_empty()));
     let mut opening = Some("").filter(|_| syntax.open.is_empty());
+    let mut has_called = false;
     loop {
         if opening.is_none() {
             opening = tape.pass_until(&openings, Space::Left, text).await;
         }
         let Some(mark) = opening.take() else { return };
-        if calls::read(tape, expected).await {
-            if expected.one_call {
-                return tape.tell(Part::Enough);
-            }
+        let is_call = calls::read(tape, expected).await;
+        has_called |= is_call;
+        if is_call && expected.one_call {
+            return tape.tell(Part::Enough);
+        }
+        if is_call {
             tape.skip_space().await;
-        } else if !mark.is_empty() {
+            let next = tape.position();
+            for mark in &openings {
+                tape.eat(mark).await;
+                tape.rewind(next);
+            }
+        }
+        // Markup that a limit has cut short after a call is no text.
+        if has_called && tape.has_run_out() {
+            return;
+        }
+        if !is_call && !mark.is_empty() {
             let space = tape.take_while(char::is_whitespace).await;
             tape.eat(mark).await;
             tape.tell(Part::Text(space + mark));

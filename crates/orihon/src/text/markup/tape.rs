@@ -28,6 +28,7 @@ struct Reel {
     text: String,
     at: usize,
     has_ended: bool,
+    has_run_out: bool,
     parts: Vec<Part>,
 }
 
@@ -73,6 +74,11 @@ impl Tape {
         lock(&self.0).at = position;
     }
 
+    /// Whether the text ended where more was looked for.
+    pub fn has_run_out(&self) -> bool {
+        lock(&self.0).has_run_out
+    }
+
     /// The reader polls after each write, so nothing has to be woken.
     async fn decide<T>(&self, mut decide: impl FnMut(&mut Reel) -> Option<T>) -> T {
         poll_fn(|_| decide(&mut lock(&self.0)).map_or(Poll::Pending, Poll::Ready)).await
@@ -82,6 +88,7 @@ impl Tape {
     pub async fn peek(&self) -> Option<char> {
         self.decide(|reel| {
             let next = reel.text[reel.at..].chars().next();
+            reel.has_run_out |= next.is_none() && reel.has_ended;
             (next.is_some() || reel.has_ended).then_some(next)
         })
         .await
@@ -110,6 +117,7 @@ impl Tape {
             let rest = &reel.text[reel.at..];
             let (is_there, may_come) = (rest.starts_with(mark), mark.starts_with(rest));
             reel.at += if is_there { mark.len() } else { 0 };
+            reel.has_run_out |= !is_there && may_come && reel.has_ended;
             (is_there || !may_come || reel.has_ended).then_some(is_there)
         })
         .await

@@ -109,6 +109,13 @@ fn two_calls_as_each_makers_template_writes_them() {
             "Done."
         ]);
         check(format, &answer.replace("ONE", &one.to_string()), parts);
+        let calls = calls.replace("ONE", &one.to_string());
+        for (end, _) in calls.char_indices() {
+            let parts = read_pieces(&expected(format), [&calls.as_bytes()[..end]].into_iter());
+            let has = |is: fn(&Part) -> bool| parts.iter().any(is);
+            let leaks = has(|p| matches!(p, Part::Call(_))) && has(|p| matches!(p, Part::Text(_)));
+            assert!(!leaks, "{format} cut at {end}: {parts:?}");
+        }
     }
 }
 
