@@ -28,6 +28,7 @@ from common import (
     text_of,
     tool_exchange,
     turns,
+    uncached,
     user,
     validated,
 )
@@ -211,3 +212,30 @@ def test_refusals_have_anthropics_shape(messages_client, options, status, kind, 
         send(messages_client, ECHO, stream, **options)
     error = anthropic.types.ErrorResponse.model_validate(refusal.value.body).error
     assert (refusal.value.status_code, error.type) == (status, kind)
+
+
+def test_no_tokens_only_fill_the_cache(messages_client):
+    prompt = uncached(12)
+    warming = send(messages_client, prompt, max_tokens=0)
+    assert (warming.content, warming.usage.output_tokens) == ([], 0)
+    assert send(messages_client, prompt, max_tokens=1).usage.cache_read_input_tokens > 0
+
+
+def test_a_full_context_is_told_apart_from_max_tokens(serve):
+    with serve(MODEL, "--max-context=64") as url:
+        options = {"max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        message = send(anthropic_client(url), STORY, **options)
+    assert message.stop_reason == "model_context_window_exceeded"
+
+
+def test_examples_of_a_tool_reach_the_prompt(messages_client):
+    tool = ANTHROPIC_TOOLS[0]
+    plain, shown = (
+        input_tokens(send(messages_client, TIME, tools=[own], max_tokens=1))
+        for own in (tool, tool | {"input_examples": [{"city": "Lima"}]})
+    )
+    assert shown > plain
+
+
+def test_the_models_are_listed(messages_client):
+    assert MODEL in [validated(card).display_name for card in messages_client.models.list()]

@@ -246,3 +246,13 @@ def test_an_unstored_response_is_forgotten(client):
 def test_refusals_become_the_clients_exceptions(client, options, kind, stream):
     with pytest.raises(kind):
         respond(client, ECHO, stream, **options)
+
+
+def test_a_stored_response_goes_on_without_input_but_is_not_streamed_again(client):
+    first = respond(client, ECHO)
+    second = client.responses.create(
+        model=first.model, previous_response_id=first.id, max_output_tokens=1
+    )
+    assert second.usage.input_tokens > first.usage.input_tokens
+    with pytest.raises(openai.BadRequestError, match="stream"):
+        client.responses.retrieve(first.id, stream=True)

@@ -72,6 +72,21 @@ def test_a_named_tool_is_the_one_called(client, name, stream):
     assert_valid_call(name, call.function.arguments)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_only_an_allowed_tool_is_called(client, name):
+    def allowing(name):
+        return {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "required", "tools": [named(name)]},
+        }
+
+    options = {"tools": TOOLS, "parallel_tool_calls": False}
+    (choice,) = chat(client, TIME, tool_choice=allowing(name), **options).choices
+    assert [call.function.name for call in choice.message.tool_calls] == [name]
+    with pytest.raises(openai.BadRequestError, match="not among the tools"):
+        chat(client, TIME, tool_choice=allowing("fly"), **options)
+
+
 def test_a_tool_needs_no_parameters(client):
     tools = [{"type": "function", "function": {"name": "ring"}}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}

@@ -127,7 +127,10 @@ fn joined(content: &Field, is_result: bool) -> Result<String> {
 
 /// From the fields that all APIs give a function, but for the name of its schema.
 pub fn function(name: &str, mut fields: Fields, schema: &str) -> Result<Tool> {
-    let description = fields.optional::<String>("description")?.unwrap_or_default();
+    let mut description = fields.optional::<String>("description")?.unwrap_or_default();
+    for example in fields.list("input_examples")? {
+        description += &format!("\nAn example of its arguments: {}", example.json().get());
+    }
     let tool = Tool::new(name).description(description).strict(fields.flag("strict")?);
     let tool = fields
         .take(schema)
@@ -144,28 +147,55 @@ pub fn skip_hosted_tool(kind: &str) {
 }
 
 /// OpenAI's `tool_choice` and `parallel_tool_calls`.
-pub fn choose_tools(fields: &mut Fields, request: Request) -> Result<Request> {
-    let request =
-        request.parallel_tool_calls(fields.optional("parallel_tool_calls")?.unwrap_or(true));
-    let Some(field) = fields.take("tool_choice") else { return Ok(request) };
+pub fn offer_tools(fields: &mut Fields, request: Request, mut tools: Vec<Tool>) -> Result<Request> {
+    let choice = fields.take("tool_choice").map(|field| tool_choice(&field, &mut tools));
+    let choice = choice.transpose()?;
+    let request = request
+        .tools(tools)
+        .parallel_tool_calls(fields.optional("parallel_tool_calls")?.unwrap_or(true));
+    Ok(choice.into_iter().fold(request, Request::tool_choice))
+}
+
+/// With `allowed_tools` it drops the other `tools`.
+fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Result<ToolChoice> {
     if field.is_string() {
-        return Ok(request.tool_choice(match &*field.parse::<String>()? {
-            "auto" => ToolChoice::Auto,
-            "none" => ToolChoice::None,
-            "required" => ToolChoice::Required,
+        return match &*field.parse::<String>()? {
+            "auto" => Ok(ToolChoice::Auto),
+            "none" => Ok(ToolChoice::None),
+            "required" => Ok(ToolChoice::Required),
             other => {
-                return Err(
-                    field.invalid(format!("must be auto, none, required or a tool, not {other:?}"))
-                );
+                Err(field.invalid(format!("must be auto, none, required or a tool, not {other:?}")))
             }
-        }));
+        };
     }
-    let (kind, mut choice) = field.tagged()?;
-    if !["function", "custom"].contains(&&*kind.name) {
-        return Err(kind.unknown("function or custom"));
+    let (kind, choice) = field.tagged()?;
+    let mut choice = unnested(&kind.name, choice)?;
+    match &*kind.name {
+        "function" | "custom" => Ok(ToolChoice::Named(qualified_name(&mut choice)?)),
+        "allowed_tools" => {
+            let mut allowed = Vec::new();
+            for item in choice.require("tools")?.items()? {
+                let (kind, tool) = item.tagged()?;
+                if !["function", "custom"].contains(&&*kind.name) {
+                    skip_hosted_tool(&kind.name);
+                    continue;
+                }
+                let name = qualified_name(&mut unnested(&kind.name, tool)?)?;
+                if tools.iter().all(|tool| tool.name() != name) {
+                    return Err(item.invalid(format!("is {name:?}, which is not among the tools")));
+                }
+                allowed.push(name);
+            }
+            tools.retain(|tool| allowed.iter().any(|name| name == tool.name()));
+            tool_choice(&choice.require("mode")?, tools)
+        }
+        _ => Err(kind.unknown("function, custom or allowed_tools")),
     }
-    let mut choice = choice.take(&kind.name).map_or(Ok(choice), |inner| inner.object())?;
-    Ok(request.tool_choice(ToolChoice::Named(qualified_name(&mut choice)?)))
+}
+
+/// Chat nests under the name of its type what Responses has beside it.
+fn unnested<'a>(kind: &str, mut fields: Fields<'a>) -> Result<Fields<'a>> {
+    fields.take(kind).map_or(Ok(fields), |inner| inner.object())
 }
 
 /// What the model calls the tool that has this `name` and `namespace`.

@@ -221,5 +221,7 @@ impl<'a> Field<'a> {
 fn not_valid(error: &serde_json::Error) -> String {
     // The position counts from the field's start, so it would mislead.
     let position = format!(" at line {} column {}", error.line(), error.column());
-    format!("is not valid: {}", error.to_string().trim_end_matches(&position))
+    let problem = error.to_string().replace("a nonzero usize", "a whole number above 0");
+    let problem = problem.replace("expected usize", "expected a whole number from 0 on");
+    format!("is not valid: {}", problem.trim_end_matches(&position))
 }

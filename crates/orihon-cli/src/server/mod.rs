@@ -23,6 +23,7 @@ mod responses;
 mod sampling;
 mod streaming;
 mod tokens;
+mod unsupported;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -89,7 +90,14 @@ async fn health(State(catalog): State<Arc<Catalog>>) -> Result<Json<Value>> {
 }
 
 async fn unknown_route(uri: Uri) -> Failure {
-    Failure::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+    let path = uri.path();
+    let is_meant = ["/api/", "/chat/", "/completions", "/embeddings", "/responses"];
+    let hint = if is_meant.iter().any(|start| path.starts_with(start)) {
+        "; OpenAI's API is served under /v1"
+    } else {
+        ""
+    };
+    Failure::new(StatusCode::NOT_FOUND, format!("there is no route {path}{hint}"))
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Failure {

@@ -7,7 +7,7 @@ use orihon::{Constraint, Request};
 use serde_json::Number;
 
 use super::fields::{Field, Fields};
-use super::openai::unsupported;
+use super::unsupported;
 use super::{Result, constraints};
 
 /// The library checks the ranges of the values that it is given.

@@ -61,6 +61,11 @@ impl Tool {
         Self { name: name.into(), description: String::new(), parameters: None, strict: false }
     }
 
+    /// What a model calls it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     /// Tells the model what it is for.
     pub fn description(self, description: impl Into<String>) -> Self {
         Self { description: description.into(), ..self }

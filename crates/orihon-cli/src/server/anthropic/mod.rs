@@ -4,8 +4,6 @@ mod error;
 mod reply;
 mod request;
 
-use std::num::NonZeroUsize;
-
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use orihon::Request;
@@ -13,8 +11,8 @@ use serde_json::{Value, json};
 
 use super::addressed::Addressed;
 use super::generation::Order;
-use super::openai::unsupported;
 use super::sampling::Sampling;
+use super::unsupported;
 use super::{Result, aside, streaming, tokens};
 pub use error::restate_failures;
 use reply::Reply;
@@ -26,7 +24,7 @@ pub async fn create(body: Addressed) -> Result<Response> {
         fields.refuse(unsupported::PLAIN_ANSWER)?;
         let Asked { request, format, shows_thinking } = Asked::read(&mut fields)?;
         let request = Sampling::read(&mut fields, format)?.apply(request);
-        let limit = fields.optional("max_tokens")?.map(NonZeroUsize::get);
+        let limit = fields.optional("max_tokens")?;
         let (request, streams) =
             (limit.into_iter().fold(request, Request::max_tokens), fields.flag("stream")?);
         fields.finish();

@@ -35,9 +35,9 @@ impl Asked {
         if let Some(thinking) = fields.take("thinking") {
             let (kind, mut thinking) = thinking.tagged()?;
             shows_thinking = match &*kind.name {
-                "enabled" | "adaptive" => true,
+                "enabled" | "adaptive" | "between_tools" => true,
                 "disabled" => false,
-                _ => return Err(kind.unknown("enabled, adaptive or disabled")),
+                _ => return Err(kind.unknown("enabled, adaptive, between_tools or disabled")),
             };
             request = thinking
                 .optional("budget_tokens")?

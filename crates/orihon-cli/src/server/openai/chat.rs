@@ -7,12 +7,13 @@ use orihon::Request;
 use serde::Serialize;
 
 use super::logprobs::{Names, Rows};
+use super::messages;
 use super::reply::{self, Delivery, Format};
 use super::settings::Settings;
-use super::{messages, unsupported};
 use crate::server::addressed::Addressed;
 use crate::server::fields::Fields;
 use crate::server::generation::{Generation, Order, Piece, Said};
+use crate::server::unsupported;
 use crate::server::{Failure, Result, aside, fresh_id};
 
 const ROLE: &str = "assistant";

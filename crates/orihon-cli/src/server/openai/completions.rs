@@ -10,11 +10,11 @@ use serde::Serialize;
 use super::logprobs::{Columns, Names};
 use super::reply::{self, Format};
 use super::settings::Settings;
-use super::unsupported;
 use crate::server::addressed::Addressed;
 use crate::server::fields::Sequence;
 use crate::server::generation::{Generation, MAX_SEQUENCES, Order, Piece};
 use crate::server::offer::Served;
+use crate::server::unsupported;
 use crate::server::{Result, aside_if};
 
 const DEFAULT_MAX_TOKENS: usize = 16;

@@ -2,9 +2,9 @@
 
 use orihon::{LastTurn, Message, Request, Role, Tool, ToolCall};
 
-use super::unsupported;
 use crate::server::conversation::{self, Transcript};
 use crate::server::fields::{Field, Fields};
+use crate::server::unsupported;
 use crate::server::{Failure, Result};
 
 pub fn read(list: &Field, fields: &mut Fields) -> Result<Request> {
@@ -14,12 +14,10 @@ pub fn read(list: &Field, fields: &mut Fields) -> Result<Request> {
         transcript.push(message(&item)?);
     }
     let tools = fields.list("tools")?.iter().map(tool).collect::<Result<Vec<_>>>()?;
-    let request = transcript.into_request().tools(tools).last_turn(last_turn(fields)?);
+    let request = transcript.into_request().last_turn(last_turn(fields)?);
     let effort = conversation::effort(fields.take("reasoning_effort"))?;
-    let request = conversation::choose_tools(
-        fields,
-        effort.into_iter().fold(request, Request::reasoning_effort),
-    )?;
+    let request = effort.into_iter().fold(request, Request::reasoning_effort);
+    let request = conversation::offer_tools(fields, request, tools)?;
     conversation::tune(fields, request)
 }
 

@@ -8,7 +8,6 @@ pub mod messages;
 pub mod models;
 pub mod pooling;
 mod reply;
-pub mod settings;
-pub mod unsupported;
+mod settings;
 
 pub use logprobs::token_name;

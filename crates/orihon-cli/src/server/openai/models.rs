@@ -1,4 +1,4 @@
-//! `/v1/models`.
+//! `/v1/models`. Anthropic's clients ask there too, so a card has their fields as well.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ pub async fn list(State(catalog): State<Arc<Catalog>>) -> Json<Value> {
     for offer in catalog.offers() {
         cards.extend(offer.names().map(|name| card(name, &offer)));
     }
-    Json(json!({"object": "list", "data": cards}))
+    Json(json!({"object": "list", "data": cards, "has_more": false}))
 }
 
 pub async fn retrieve(
@@ -41,5 +41,11 @@ fn card(name: &str, offer: &Offer) -> Value {
         "max_model_len": info.map(ModelInfo::context),
         "root": offer.name,
         "task": task,
+        "type": "model",
+        "display_name": name,
+        // It stands for a date of release that is not known.
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": info.map(ModelInfo::context),
     })
 }

@@ -131,7 +131,7 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
             Ranked { index, document, relevance_score: scores[index] }
         };
         let (id, results) = (
-            format!("rerank-{:032x}", fastrand::u128(..)),
+            crate::server::fresh_id("rerank-"),
             Vec::from_iter(order.into_iter().take(top).map(entry)),
         );
         Ok(Json(Ranking { id, model, results, usage }).into_response())

@@ -3,21 +3,7 @@
 use super::reply::Delivery;
 use crate::server::fields::Fields;
 use crate::server::sampling::Sampling;
-use crate::server::{Failure, Result, constraints};
-
-/// These have no bearing on the answer.
-pub const BOOKKEEPING: &[&str] = &[
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-];
+use crate::server::{Failure, Result, constraints, unsupported};
 
 pub struct Settings {
     pub choices: usize,
@@ -28,7 +14,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(fields: &mut Fields) -> Result<Self> {
-        fields.skip(BOOKKEEPING);
+        fields.skip(unsupported::BOOKKEEPING);
         let choices = fields.optional("n")?.unwrap_or(1);
         if fields.optional::<usize>("best_of")?.is_some_and(|best_of| best_of != choices) {
             let failure = Failure::invalid("best_of", "is not supported, unless it equals n");

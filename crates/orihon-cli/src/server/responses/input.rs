@@ -25,13 +25,14 @@ pub fn read(fields: &mut Fields, store: &Store) -> Result<(Transcript, Vec<Item>
         items.extend(previous.items().cloned());
     }
     let earlier = items.len();
-    match fields.require("input")? {
-        text if text.is_string() => {
+    match if earlier > 0 { fields.take("input") } else { Some(fields.require("input")?) } {
+        Some(text) if text.is_string() => {
             items.push(item(&json!({"role": "user", "content": text.parse::<String>()?})))
         }
-        list => list
+        Some(list) => list
             .items()?
             .try_for_each(|field| resolve(&field, store).map(|item| items.push(item)))?,
+        None => {}
     }
     if items.iter().map(|item| item.get().len()).sum::<usize>() > 2 * MAX_BYTES {
         return Err(Failure::invalid(

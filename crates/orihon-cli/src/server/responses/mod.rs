@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use orihon::Request;
@@ -20,16 +20,16 @@ use serde_json::{Value, json};
 use super::addressed::Addressed;
 use super::fields::{Fields, Unsupported};
 use super::generation::Order;
-use super::openai::settings::BOOKKEEPING;
-use super::openai::unsupported;
 use super::sampling::Sampling;
 use super::streaming::{self, Events, Narrator};
+use super::unsupported::{self, BOOKKEEPING};
 use super::{Failure, Result, aside, constraints, conversation};
 use reply::Reply;
 pub use store::Store;
 
 const UNSUPPORTED: &[Unsupported] = &[
     ("background", &["false"]),
+    ("context_management", &["[]"]),
     ("conversation", &[]),
     ("prompt", &[]),
     ("truncation", &[r#""disabled""#]),
@@ -43,7 +43,8 @@ pub async fn create(Extension(store): Extension<Arc<Store>>, body: Addressed) ->
         let echo = reply::echo(body.fields()?)?;
         let (transcript, items) = input::read(&mut fields, &store)?;
         let (tools, roster) = tools::read(&fields.list("tools")?)?;
-        let request = settings(&mut fields, transcript.into_request().tools(tools))?;
+        let request = conversation::offer_tools(&mut fields, transcript.into_request(), tools)?;
+        let request = settings(&mut fields, request)?;
         let keeping = fields.optional("store")?.unwrap_or(true).then_some((store, items));
         let streams = fields.flag("stream")?;
         fields.skip(
@@ -96,11 +97,17 @@ fn settings(fields: &mut Fields, mut request: Request) -> Result<Request> {
     let limit = fields.optional("max_output_tokens")?.map(NonZeroUsize::get);
     let request =
         Sampling::read(fields, format)?.apply(limit.into_iter().fold(request, Request::max_tokens));
-    let request = conversation::choose_tools(fields, request)?;
     conversation::tune(fields, request)
 }
 
-pub async fn retrieve(Extension(store): Extension<Arc<Store>>, id: Id) -> Result<Response> {
+pub async fn retrieve(
+    Extension(store): Extension<Arc<Store>>,
+    id: Id,
+    uri: Uri,
+) -> Result<Response> {
+    if uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
+        return Err(Failure::invalid("stream", "is not supported for a stored response"));
+    }
     let Path(id) = id?;
     Ok(Json(&*store.get(&id).ok_or_else(|| not_found(&id))?.response).into_response())
 }

@@ -1,6 +1,7 @@
-//! The fields of OpenAI, vLLM and llama.cpp that would change an answer, and that we cannot honour.
+//! The fields of OpenAI, vLLM, llama.cpp and Ollama that we do not honour. Those that would change an
+//! answer are refused.
 
-use crate::server::fields::Unsupported;
+use super::fields::Unsupported;
 
 /// Wherever tokens are generated.
 pub const GENERATION: &[Unsupported] = &[
@@ -8,12 +9,14 @@ pub const GENERATION: &[Unsupported] = &[
     ("bad_words", &["[]"]),
     ("dry_multiplier", &["0"]),
     ("dynatemp_range", &["0"]),
+    ("format", &[r#""""#]),
     ("include_stop_str_in_output", &["false"]),
     ("length_penalty", &["1"]),
     ("logits_processors", &["[]"]),
     ("min_tokens", &["0"]),
     ("mirostat", &["0"]),
     ("n_predict", &["-1"]),
+    ("num_predict", &["-1"]),
     ("prompt_logprobs", &[]),
     ("repeat_penalty", &["1"]),
     ("return_token_ids", &["false"]),
@@ -48,3 +51,17 @@ pub const MESSAGE: &[Unsupported] = &[("audio", &[]), ("function_call", &[])];
 /// Where the reply has room for one answer and no logprobs.
 pub const PLAIN_ANSWER: &[Unsupported] =
     &[("logprobs", &["false"]), ("n", &["1"]), ("response_format", &[]), ("top_logprobs", &["0"])];
+
+/// These of OpenAI's are skipped without a word, since they have no bearing on the answer.
+pub const BOOKKEEPING: &[&str] = &[
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+];
