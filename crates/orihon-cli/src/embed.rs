@@ -16,6 +16,7 @@ const BATCH_LINES: usize = 1024;
 const MAX_LINE_BYTES: u64 = MAX_TEXT_BYTES as u64 + 8;
 
 #[derive(Args)]
+#[command(mut_arg("speculate", |own| own.hide(true)), mut_arg("chat_template", |own| own.hide(true)))]
 pub struct Embed {
     #[arg(help = MODEL_HELP)]
     model: String,

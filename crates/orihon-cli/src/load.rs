@@ -38,13 +38,13 @@ pub struct LoadOptions {
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Cut the context to this many tokens [default: the model's own]
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", help_heading = "Model")]
     max_context: Option<usize>,
     /// The most memory for weights, buffers and cache, such as 600MiB or 8GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     pub memory_limit: Option<usize>,
     /// Guess tokens ahead: from repeats in the text, or with a smaller model of the same vocabulary
-    #[arg(long, value_name = "ngram|MODEL")]
+    #[arg(long, value_name = "ngram|MODEL", help_heading = "Model")]
     pub speculate: Option<String>,
     /// Give the same logprobs, bit for bit, in any batch. The CPU always does
     #[arg(long)]
@@ -130,7 +130,9 @@ pub fn parse_size(text: &str) -> Result<usize, &'static str> {
 }
 
 pub fn parse_limit(text: &str) -> Result<usize, &'static str> {
-    parse_size(text).ok().filter(|&bytes| bytes > 0).ok_or(EXPECTED_SIZE)
+    // A small number without a unit is meant as a share, or as gigabytes.
+    let least = if text.parse::<f64>().is_ok() { 1 << 20 } else { 1 };
+    parse_size(text).ok().filter(|&bytes| bytes >= least).ok_or(EXPECTED_SIZE)
 }
 
 /// The progress of the file that is being downloaded.
@@ -170,7 +172,7 @@ mod tests {
         assert_eq!(parse_limit("600MiB"), Ok(600 << 20));
         assert_eq!(parse_limit("8GB"), Ok(8_000_000_000));
         assert_eq!(parse_limit("1.5 gib"), Ok(3 << 29));
-        for text in ["", "0", "-1GB", "lots", "8 parsecs", "99999999EiB"] {
+        for text in ["", "0", "0.9", "8", "-1GB", "lots", "8 parsecs", "99999999EiB"] {
             assert!(parse_limit(text).is_err(), "{text}");
         }
     }

@@ -4,6 +4,7 @@ mod bench;
 mod checkpoints;
 mod doctor;
 mod embed;
+mod foreign;
 mod load;
 mod run;
 mod serve;
@@ -53,7 +54,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    match execute(Command::parse()) {
+    let command = Command::try_parse().unwrap_or_else(|e| foreign::with_counterpart(e).exit());
+    match execute(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             terminal::note(format_args!("error: {error:#}"));

@@ -38,7 +38,7 @@ pub struct Worker {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 7600)]
     port: u16,
-    /// Quantise floating-point weights as they load. Fronts have to name the same type
+    /// Quantise floating-point weights as they load: fp8, q8_0, q4_0 or q4_k. Fronts have to name the same type
     #[arg(long, value_name = "TYPE")]
     quantize: Option<Quantization>,
     /// A tokenizer.json, or a folder with one, in place of the model's own
@@ -51,7 +51,7 @@ pub struct Worker {
     /// The most memory for weights, buffers and cache [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory_limit: Option<usize>,
-    /// The cache's format
+    /// The cache's format: f16, bf16, f32, fp8 or q8_0, as far as the device has it
     #[arg(long, value_name = "TYPE")]
     kv_type: Option<KvType>,
     /// Give the same bits in any batch. The CPU always does

@@ -11,6 +11,7 @@ use crate::terminal::note;
 
 /// The room for an answer that is worth forgetting old turns for.
 const ANSWER_ROOM: usize = 512;
+const HELP: &str = "Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.";
 
 pub fn converse(model: &Model, sampling: &Sampling, system: Option<Message>) -> Result<()> {
     let mut chat = Chat { model, sampling, system, exchanges: Vec::new() };
@@ -20,7 +21,7 @@ pub fn converse(model: &Model, sampling: &Sampling, system: Option<Message>) -> 
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config).context("cannot use the terminal")?;
     let interrupt = Interrupt::catch()?;
-    note("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
+    note(HELP);
     loop {
         let question = match editor.readline(">>> ") {
             Ok(line) => line,
@@ -31,14 +32,22 @@ pub fn converse(model: &Model, sampling: &Sampling, system: Option<Message>) -> 
         interrupt.forget_earlier_presses();
         match question.trim() {
             "" => {}
-            "/bye" | "/exit" => return Ok(()),
+            "/bye" | "/exit" | "/quit" => return Ok(()),
+            "/help" | "/?" => note(HELP),
             "/clear" => {
                 chat.exchanges.clear();
                 note("[the conversation is forgotten]");
             }
+            line if is_command(line) => note(format_args!("[there is no such command. {HELP}]")),
             _ => chat.reply(question, &interrupt)?,
         }
     }
+}
+
+/// `/set temperature 0` is one, and `/etc/hosts is empty` is not.
+fn is_command(line: &str) -> bool {
+    let word = line.strip_prefix('/').and_then(|rest| rest.split(' ').next());
+    word.is_some_and(|word| !word.is_empty() && word.bytes().all(|b| b.is_ascii_lowercase()))
 }
 
 struct Chat<'a> {
@@ -96,4 +105,10 @@ impl Chat<'_> {
         let earlier = self.system.iter().chain(exchanges.as_flattened()).cloned();
         self.sampling.apply(Request::chat(earlier.chain([Message::user(question)])), self.model)
     }
+}
+
+#[test]
+fn a_path_or_a_comment_is_no_command() {
+    let lines = ["/set a 0", "/load", "/etc/hosts is empty", "/* a */", "/ 2", "a /b"];
+    assert_eq!(lines.map(is_command), [true, true, false, false, false, false]);
 }

@@ -68,15 +68,15 @@ impl Run {
             Some(prompt) if self.raw => Request::text(prompt),
             Some(prompt) => Request::chat(system.into_iter().chain([Message::user(prompt)])),
         };
-        let answer = model.generate(&self.sampling.apply(request, &model))?;
-        show::answer(&model, answer, self.raw)?;
         // Reading it would hang wherever a parent process leaves an idle pipe.
         #[cfg(unix)]
         if !io::stdin().is_terminal()
             && rustix::io::ioctl_fionread(io::stdin()).is_ok_and(|bytes| bytes > 0)
         {
-            tracing::warn!("stdin was not read; to use it, give PROMPT as --system instead");
+            tracing::warn!("stdin is not read; to use it, give PROMPT as --system instead");
         }
+        let answer = model.generate(&self.sampling.apply(request, &model))?;
+        show::answer(&model, answer, self.raw)?;
         Ok(())
     }
 

@@ -86,8 +86,12 @@ fn named(name: &str, source: &str) -> (String, ModelSettings) {
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds: &f64| *seconds >= 0.0);
-    let seconds = seconds.ok_or("expected a number of seconds, such as 600 or 0.5")?;
+    let in_units = |(unit, factor)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * factor);
+    let seconds =
+        [("", 1.0), ("s", 1.0), ("m", 60.0), ("h", 3600.0)].into_iter().find_map(in_units);
+    let seconds = seconds.or((text == "never").then_some(f64::INFINITY)).filter(|&own| own >= 0.0);
+    let seconds =
+        seconds.ok_or("expected a number of seconds, such as 600 or 0.5; 5m, 2h or never")?;
     Ok(Duration::from_secs_f64(seconds.min(MAX_IDLE_SECONDS)))
 }
 
@@ -146,6 +150,8 @@ impl Serve {
         );
         if self.offers_the_disk() {
             let found = internal::local_models()?;
+            let sources = Vec::from_iter(found.iter().map(|model| &*model.source));
+            tracing::info!("offering the models on this disk: {sources:?}");
             models.extend(found.iter().map(|model| named(&model.source, &model.source)));
         }
         if models.is_empty() {
@@ -185,4 +191,11 @@ impl Serve {
             heartbeat: self.heartbeat,
         })
     }
+}
+
+#[test]
+fn times_may_have_a_unit() {
+    let seconds = |text| parse_seconds(text).ok().map(|time| time.as_secs());
+    let expected = [Some(90), Some(90), Some(90), Some(7200), Some(1_000_000_000), None, None];
+    assert_eq!(["90", "90s", "1.5m", "2h", "never", "-1", "5ms"].map(seconds), expected);
 }

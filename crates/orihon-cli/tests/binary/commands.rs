@@ -41,7 +41,14 @@ fn run_raw_continues_stdin_with_each_setting() {
 #[cfg(unix)]
 fn run_says_when_it_leaves_stdin_unread() {
     let ended = finish(&mut on_cpu(&["run", LLAMA, "Summarise", "--max-tokens=1"]), b"Some notes");
-    assert!(ended.stderr.contains("stdin was not read"), "{ended:?}");
+    assert!(ended.stderr.contains("stdin is not read"), "{ended:?}");
+}
+
+#[test]
+fn a_flag_of_another_engine_gets_its_counterpart() {
+    for (flag, tip) in [("--max-model-len=9", "use --max-context"), ("-m", "without a flag")] {
+        fails(&mut on_cpu(&["serve", LLAMA, flag]), tip);
+    }
 }
 
 #[test]
