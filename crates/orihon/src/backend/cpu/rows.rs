@@ -32,6 +32,11 @@ impl Rows {
         (width.div_ceil(LANES) | 1) * LANES
     }
 
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        let lines = self.stride / LANES;
+        self.lines.copy_within(from * lines..(from + 1) * lines, to * lines);
+    }
+
     /// Adds rows if there are fewer than `rows`.
     pub fn grow(&mut self, rows: usize) {
         self.lines.resize(self.lines.len().max(rows * self.stride / LANES), Line::zeroed());

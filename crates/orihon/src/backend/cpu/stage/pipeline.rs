@@ -1,5 +1,7 @@
 //! A program compiled for the CPU, with the buffers of one step.
 
+use std::ops::Range;
+
 use super::attention::Attention;
 use super::cache::Cache;
 use super::grouped::{Experts, Gathered, PerHead};
@@ -48,6 +50,15 @@ enum Compiled<S> {
     RopeAndStore(ops::RopeAndStore),
     Attend(ops::Attend),
     Recur(ops::Recur),
+}
+
+impl<S> Compiled<S> {
+    fn needs_all_rows(&self) -> bool {
+        match self {
+            Self::Embed(..) | Self::RopeAndStore(_) | Self::Attend(_) | Self::Recur(_) => true,
+            Self::Linear(..) | Self::Normalise(_) | Self::PerHead(_) | Self::Experts(_) => false,
+        }
+    }
 }
 
 impl<S: Simd> Pipeline<S> {
@@ -103,8 +114,22 @@ impl<S: Simd> Pipeline<S> {
         self.angles.iter_mut().for_each(|angles| angles.fill(step));
         rope::plan_runs(step, &mut self.runs);
         self.take_hidden_states(step);
-        self.run_body(step, pool, weights, caches);
-        self.give_outputs(step, pool, weights)
+        // After the last op that needs all rows, only those that are picked from are computed.
+        let tail = self.body.iter().rposition(Compiled::needs_all_rows).map_or(0, |last| last + 1);
+        self.run_ops((0..tail, step.rows()), step, pool, weights, caches);
+        let mut wanted = self.wanted(step);
+        let mut rows = step.rows();
+        if step.entries.iter().all(|entry| matches!(entry.output, Output::Picks(_))) {
+            rows = wanted.len();
+            for (place, own) in wanted.iter_mut().enumerate().filter(|(at, own)| *at != own.row) {
+                self.buffers.iter_mut().for_each(|buffer| buffer.copy_row(own.row, place));
+                own.row = place;
+            }
+        }
+        if rows > 0 {
+            self.run_ops((tail..self.body.len(), rows), step, pool, weights, caches);
+        }
+        self.give_outputs(step, &wanted, pool, weights)
     }
 
     /// Tokens start from zeros.
@@ -121,15 +146,22 @@ impl<S: Simd> Pipeline<S> {
         }
     }
 
-    fn run_body(&mut self, step: &Step, pool: &mut Pool, weights: &Weights, caches: &mut [Cache]) {
+    fn run_ops(
+        &mut self,
+        (ops, rows): (Range<usize>, usize),
+        step: &Step,
+        pool: &mut Pool,
+        weights: &Weights,
+        caches: &mut [Cache],
+    ) {
         let Self { simd, buffers, prepared, gathered, attention, scratch, .. } = self;
-        let (simd, rows) = (*simd, step.rows());
-        let linears = self.body.iter().filter_map(|op| match op {
+        let simd = *simd;
+        let linears = self.body[ops.start..].iter().filter_map(|op| match op {
             Compiled::Linear(_, linear) => Some(linear),
             _ => None,
         });
         let mut upcoming = linears.skip(1);
-        for op in &self.body {
+        for op in &self.body[ops] {
             match op {
                 Compiled::Embed(op, table) => {
                     let output = (&mut buffers[op.output as usize], &*scratch);
@@ -182,8 +214,8 @@ impl<S: Simd> Pipeline<S> {
         }
     }
 
-    fn give_outputs(&mut self, step: &Step, pool: &mut Pool, weights: &Weights) -> Vec<Outcome> {
-        let hidden = &self.buffers[Buffer::Hidden as usize];
+    /// In the order of their rows.
+    fn wanted<'a>(&self, step: &'a Step) -> Vec<Wanted<'a>> {
         let mut wanted = Vec::new();
         for (entry, rows) in step.entries_with_rows() {
             let just_sampled = match entry.input {
@@ -193,10 +225,21 @@ impl<S: Simd> Pipeline<S> {
             let picks = (rows.end - entry.picks().len()..).zip(entry.picks());
             wanted.extend(picks.map(|(row, pick)| Wanted { row, pick, just_sampled }));
         }
+        wanted
+    }
+
+    fn give_outputs(
+        &mut self,
+        step: &Step,
+        wanted: &[Wanted],
+        pool: &mut Pool,
+        weights: &Weights,
+    ) -> Vec<Outcome> {
+        let hidden = &self.buffers[Buffer::Hidden as usize];
         let picked = self
             .head
             .as_mut()
-            .map(|head| head.run(self.simd, pool, weights, (hidden, &mut self.prepared), &wanted));
+            .map(|head| head.run(self.simd, pool, weights, (hidden, &mut self.prepared), wanted));
         let mut picked = picked.into_iter().flatten();
         let state = |row| &hidden.row(row)[..self.hidden_size];
         let outcomes: Vec<_> = (step.entries_with_rows())
