@@ -116,8 +116,12 @@ pub fn soften<S: Simd>(
     }
     let highest = simd.highest(highest) * scale;
     let (scale, offset, mut sum) = (simd.splat(scale), simd.splat(-highest), simd.splat(0.0));
+    // In one loop the chain of operations is too long for the processor to overlap enough turns.
+    for vector in &mut *vectors {
+        *vector = simd.to_array(simd.clamp_power(simd.mul_add(simd.load(vector), scale, offset)));
+    }
     for vector in vectors {
-        let weights = simd.exp2(simd.mul_add(simd.load(vector), scale, offset));
+        let weights = simd.exp2_of_clamped(simd.load(vector));
         sum = simd.add(sum, weights);
         *vector = simd.to_array(weights);
     }

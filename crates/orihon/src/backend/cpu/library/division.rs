@@ -10,6 +10,8 @@ use crate::ops::attention::{Sequence, Variant};
 /// The queries of a task, for a batch with ever less work. Many of them pay for packing a span,
 /// until their own rows outgrow the caches.
 const TASK_ROWS: [usize; 6] = [384, 192, 96, 48, 24, 12];
+/// With narrow vectors, whose processors' caches even the first of those outgrows.
+const LONG_TASK_ROWS: usize = 1536;
 /// A task is split by spans if it has more than a thread's share of the work divided by this.
 const SHARES: usize = 4;
 
@@ -55,11 +57,14 @@ impl Task {
 }
 
 impl Division {
-    pub fn new(variant: &Variant, sequences: &[Sequence], threads: usize) -> Self {
+    pub fn new(variant: &Variant, sequences: &[Sequence], threads: usize, is_narrow: bool) -> Self {
         let cuts = |rows| sequences.iter().map(move |sequence| Cut::new(variant, *sequence, rows));
         let units = |rows| cuts(rows).map(|cut| cut.tasks() * cut.spans(variant)).sum::<usize>();
         let enough = |rows: &usize| threads == 1 || units(*rows) >= 2 * threads;
         let rows = TASK_ROWS.into_iter().find(enough).unwrap_or(TASK_ROWS[TASK_ROWS.len() - 1]);
+        let long_tasks = cuts(LONG_TASK_ROWS).map(|cut| cut.tasks()).sum::<usize>();
+        let rows =
+            if is_narrow && long_tasks >= 2 * SHARES * threads { LONG_TASK_ROWS } else { rows };
         let cost = |cut: &Cut| cut.rows() * cut.spans(variant);
         let share = cuts(rows).map(|cut| cut.tasks() * cost(&cut)).sum::<usize>() / threads;
         let mut division = Self::default();

@@ -161,6 +161,18 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Two to the power of `x`: exactly 1 at 0, exactly 0 from -127 down, and finite.
     #[inline(always)]
     fn exp2(self, x: Self::Floats) -> Self::Floats {
+        self.exp2_of_clamped(self.clamp_power(x))
+    }
+
+    /// The first step of [`exp2`](Self::exp2).
+    #[inline(always)]
+    fn clamp_power(self, x: Self::Floats) -> Self::Floats {
+        self.min(self.splat(127.0), self.max(self.splat(-127.0), x))
+    }
+
+    /// The rest of it.
+    #[inline(always)]
+    fn exp2_of_clamped(self, x: Self::Floats) -> Self::Floats {
         // Fitted on -1/2 to 1/2.
         const SLOPE: [f32; 5] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2];
         let [whole, fraction, slope] = exp2_parts(self, x, SLOPE);
@@ -181,7 +193,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
             LN_2,
         ];
         let [whole, fraction, slope] =
-            exp2_parts(self, self.mul(x, self.splat(2.0 * LOG2_E)), SLOPE);
+            exp2_parts(self, self.clamp_power(self.mul(x, self.splat(2.0 * LOG2_E))), SLOPE);
         let less_one =
             self.mul_add(self.mul(slope, fraction), whole, self.sub(whole, self.splat(1.0)));
         self.div(less_one, self.add(less_one, self.splat(2.0)))
@@ -205,7 +217,6 @@ fn exp2_parts<S: Simd, const N: usize>(
     // Adding this rounds to a whole number, and leaves it plus the exponent's bias in the lowest
     // bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    let x = simd.min(simd.splat(127.0), simd.max(simd.splat(-127.0), x));
     let rounded = simd.add(x, simd.splat(ROUNDER));
     let fraction = simd.sub(x, simd.sub(rounded, simd.splat(ROUNDER)));
     let mut slope = simd.splat(polynomial[0]);
