@@ -59,8 +59,16 @@ fn main() -> Result<(), Box<dyn Error>> {
                 .set_require_grad(is_input)
         });
         let mut rounds = Vec::new();
-        for _ in 0..WARM_ROUNDS + ROUNDS {
-            rounds.push([seconds(&inputs, true, steps)?, seconds(&inputs, false, steps)?]);
+        for round in 0..WARM_ROUNDS + ROUNDS {
+            let time = |fused| {
+                let seconds = seconds(&inputs, fused, steps)?;
+                // On a GPU the tuning takes minutes.
+                if round < WARM_ROUNDS {
+                    eprintln!("warming {}: {seconds:.4} s", if fused { "ours" } else { "Burn's" });
+                }
+                Ok::<_, Box<dyn Error>>(seconds)
+            };
+            rounds.push([time(true)?, time(false)?]);
         }
         let rounds = &rounds[WARM_ROUNDS..];
         let [fused, plain] = [0, 1].map(|side| 1e3 * median(rounds.iter().map(|own| own[side])));
