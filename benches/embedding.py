@@ -60,9 +60,12 @@ def main(orihon: str, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> 
     lengths = [len(ids) for ids in peer.tokenizer(texts, truncation=True)["input_ids"]]
     ratios = [other / own for own, other in rounds]
     own, other = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"{len(texts)} sentences of {min(lengths)} to {max(lengths)} tokens")
-    print(f"Orihon {own:.2f} s, sentence-transformers {other:.2f} s; lowest cosine {cosine:.6f}")
-    print(f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+    sizes = f"{min(lengths)} to {max(lengths)} tokens"
+    print(f"{len(texts)} sentences of {sizes}; the lowest cosine is {cosine:.6f}")
+    print(
+        f"embeddings  {own:.2f} s against {other:.2f}:"
+        f" {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
 
 
 if __name__ == "__main__":

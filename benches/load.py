@@ -23,6 +23,7 @@ class Scenario:
     shared: int = 0
 
 
+VOCABULARY = 49152
 SCENARIOS = {
     "decode": Scenario(1, 16, 128),
     "prefill": Scenario(1, 512, 1),
@@ -67,7 +68,9 @@ def measure(server: Server, name: str, prompts: list[list[int]]) -> dict[str, fl
     return {name: shape.clients * tokens / (end - start)}
 
 
-def compare(servers: list[Server], name: str, rounds: int, vocabulary: int) -> None:
+def compare(
+    servers: list[Server], name: str, rounds: int, vocabulary: int = VOCABULARY, label: str = ""
+) -> None:
     shape = SCENARIOS[name]
     # Special tokens live at both ends of a vocabulary.
     ordinary = range(vocabulary // 50, vocabulary - vocabulary // 50)
@@ -86,7 +89,7 @@ def compare(servers: list[Server], name: str, rounds: int, vocabulary: int) -> N
         ours, theirs = ([pair[side][figure] for pair in pairs] for side in (0, 1))
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         print(
-            f"{figure:14}{median(ours):8.1f} against {median(theirs):7.1f} tokens/s:"
+            f"{label}{figure:14}{median(ours):8.1f} against {median(theirs):7.1f} tokens/s:"
             f" {median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
@@ -98,7 +101,7 @@ def main() -> None:
     parser.add_argument("--model", default="m", help="its name on both servers")
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--vocabulary", type=int, default=49152)
+    parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
     args = parser.parse_args()
     for name in args.scenarios:
         compare([Server(url, args.model) for url in args.urls], name, args.rounds, args.vocabulary)

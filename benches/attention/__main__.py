@@ -28,6 +28,7 @@ Rows = Iterable[tuple[str, float, float]]
 
 SECTIONS = ["dense", "backward", "fp8", "accuracy", "cpu", *FLASHINFER]
 CPU_ROUNDS = 11
+BACKWARD = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 
 
 def ours(orihon: str, *flags: str) -> dict[str, float]:
@@ -37,13 +38,14 @@ def ours(orihon: str, *flags: str) -> dict[str, float]:
     return {row["name"]: row["seconds"] for row in rows}
 
 
-def compare(own: dict[str, float], rows: Rows) -> None:
+def compare(own: dict[str, float], rows: Rows, suffix: str = "") -> None:
     ratios = []
     for name, peer, least in rows:
         ratios.append(peer / own[name])
         verdict = "ok" if ratios[-1] >= least else "MISSED"
         times = f"{own[name] * 1e6:10.1f} us against {peer * 1e6:10.1f}"
-        print(f"{name:36}{times}: {ratios[-1]:.3f}, at least {least}, {verdict}", flush=True)
+        judged = f"{ratios[-1]:.3f} times, at least {least}, {verdict}"
+        print(f"{name + suffix:38}{times}: {judged}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}")
 
 
@@ -70,10 +72,10 @@ def run(orihon: str, section: str) -> None:
         compare_on_cpu(orihon)
     elif section == "backward":
         own = on_gpu("backward full", "backward causal")
-        for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION:
-            print(backend.name)
+        for peer, backend in BACKWARD.items():
             works_of = peers.backward(backend)
-            compare(own, [(name, peers.seconds(work), least) for name, work, least in works_of])
+            timed = [(name, peers.seconds(work), least) for name, work, least in works_of]
+            compare(own, timed, f", {peer}")
     elif section == "fp8":
         own = on_gpu("fp8", "decode 64x4096", "dense n=16384 d=128")
         rows = [
