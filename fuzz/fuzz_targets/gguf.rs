@@ -6,6 +6,8 @@
 #![no_main]
 #![allow(dead_code, unused_imports, unused_macros)]
 
+#[path = "../../crates/orihon/src/bytes.rs"]
+mod bytes;
 #[path = "../../crates/orihon/src/checkpoint/mod.rs"]
 mod checkpoint;
 #[path = "../../crates/orihon/src/error.rs"]
@@ -18,12 +20,6 @@ mod model;
 mod ops;
 #[path = "../../crates/orihon/src/text/mod.rs"]
 mod text;
-
-#[path = "../../crates/orihon/src/memory"]
-mod memory {
-    mod bytes;
-    pub use bytes::Bytes;
-}
 
 mod device {
     pub mod host {
