@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("device", choices=PARTS)
     parser.add_argument("parts", nargs="*", help=f"all, if none is named ({listed})")
     parser.add_argument("--llama-cpp", type=Path, help="a checkout of it, for the CPU")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if unknown := set(args.parts) - set(PARTS[args.device]):
         parser.error(f"the {args.device} has no part {', '.join(unknown)}")
     parts = {name: PARTS[args.device][name] for name in args.parts or PARTS[args.device]}

@@ -85,6 +85,9 @@ def test_only_an_allowed_tool_is_called(client, name):
     assert [call.function.name for call in choice.message.tool_calls] == [name]
     with pytest.raises(openai.BadRequestError, match="not among the tools"):
         chat(client, TIME, tool_choice=allowing("fly"), **options)
+    nested = {"type": "allowed_tools", "tools": [], "mode": allowing(name)}
+    with pytest.raises(openai.BadRequestError, match="mode"):
+        chat(client, TIME, tool_choice=nested, **options)
 
 
 def test_a_tool_needs_no_parameters(client):

@@ -159,14 +159,7 @@ pub fn offer_tools(fields: &mut Fields, request: Request, mut tools: Vec<Tool>) 
 /// With `allowed_tools` it drops the other `tools`.
 fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Result<ToolChoice> {
     if field.is_string() {
-        return match &*field.parse::<String>()? {
-            "auto" => Ok(ToolChoice::Auto),
-            "none" => Ok(ToolChoice::None),
-            "required" => Ok(ToolChoice::Required),
-            other => {
-                Err(field.invalid(format!("must be auto, none, required or a tool, not {other:?}")))
-            }
-        };
+        return mode(field);
     }
     let (kind, choice) = field.tagged()?;
     let mut choice = unnested(&kind.name, choice)?;
@@ -187,9 +180,20 @@ fn tool_choice(field: &Field, tools: &mut Vec<Tool>) -> Result<ToolChoice> {
                 allowed.push(name);
             }
             tools.retain(|tool| allowed.iter().any(|name| name == tool.name()));
-            tool_choice(&choice.require("mode")?, tools)
+            mode(&choice.require("mode")?)
         }
         _ => Err(kind.unknown("function, custom or allowed_tools")),
+    }
+}
+
+fn mode(field: &Field) -> Result<ToolChoice> {
+    match &*field.parse::<String>()? {
+        "auto" => Ok(ToolChoice::Auto),
+        "none" => Ok(ToolChoice::None),
+        "required" => Ok(ToolChoice::Required),
+        other => {
+            Err(field.invalid(format!("must be auto, none, required or a tool, not {other:?}")))
+        }
     }
 }
 

@@ -46,7 +46,11 @@ fn run_says_when_it_leaves_stdin_unread() {
 
 #[test]
 fn a_flag_of_another_engine_gets_its_counterpart() {
-    for (flag, tip) in [("--max-model-len=9", "use --max-context"), ("-m", "without a flag")] {
+    for (flag, tip) in [
+        ("--max-model-len=9", "use --max-context"),
+        ("-m", "without a flag"),
+        ("-ngl", "as many layers"),
+    ] {
         fails(&mut on_cpu(&["serve", LLAMA, flag]), tip);
     }
 }

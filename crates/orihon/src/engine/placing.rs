@@ -136,7 +136,8 @@ fn spans(program: &Program, sites: &[Site]) -> Result<Vec<Range<usize>>> {
     let (devices, most) = (sites.len(), cuts.len() - 1);
     require!(
         devices <= most,
-        "the model can be cut in {most} at most, and there are {devices} devices"
+        "the model can be cut in {most} at most, and there are {devices} devices: layers that \
+         share a cache or an embedding stay together"
     );
     let bytes = |span| {
         program

@@ -45,6 +45,9 @@ impl Telling {
         if is_last {
             decoded += &self.detokenizer.finish();
         }
+        if let Some(reader) = self.reader.as_ref().filter(|_| is_last && token.is_some()) {
+            reader.cut_short();
+        }
         let parts = match &mut self.reader {
             Some(reader) => reader.push(&decoded, is_last),
             None => vec![Part::Text(decoded)],

@@ -24,7 +24,7 @@ pub struct Client {
     pub id: RepoId,
     endpoint: String,
     token: Option<String>,
-    /// The variable that names the proxy, if one is used.
+    /// The variable that names the proxy, if there is one.
     proxy: Option<String>,
     pub large_bytes: u64,
     agent: Agent,
@@ -252,7 +252,7 @@ impl Client {
 
     fn unreachable(&self, error: ureq::Error) -> Failure {
         let Self { id, endpoint, .. } = self;
-        let way = self.proxy.as_ref().map(|name| format!(" through {name}")).unwrap_or_default();
+        let way = self.proxy.as_ref().map(|name| format!(" (with {name} set)")).unwrap_or_default();
         let problem = format!("{endpoint} cannot be reached{way} to fetch {id}: {error}");
         Failure::Passing(Error::checkpoint(problem))
     }

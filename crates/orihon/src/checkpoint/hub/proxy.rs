@@ -24,7 +24,7 @@ impl Setting {
         Some(Self { variable, address, exceptions: either("no").unwrap_or_default().0 })
     }
 
-    /// `None` if the endpoint is among the exceptions.
+    /// `None` if it cannot be used, but the endpoint is among the exceptions.
     pub fn open(&self, endpoint: &str) -> Result<Option<Proxy>> {
         // The address may hold a password.
         let refusal = |problem| Error::checkpoint(format!("{} {problem}", self.variable));
@@ -38,8 +38,9 @@ impl Setting {
         }
         let proxy = builder.build().map_err(invalid)?;
         match proxy.protocol() {
-            _ if endpoint.parse().is_ok_and(|uri| proxy.is_no_proxy(&uri)) => Ok(None),
+            // A redirect may lead from an exception to another host.
             ProxyProtocol::Http | ProxyProtocol::Https => Ok(Some(proxy)),
+            _ if endpoint.parse().is_ok_and(|uri| proxy.is_no_proxy(&uri)) => Ok(None),
             _ => Err(refusal("names a SOCKS proxy; set https_proxy to an HTTP proxy")),
         }
     }
@@ -64,9 +65,11 @@ mod tests {
         ];
         let proxy = chosen("https://hub.test", &variables).unwrap().unwrap();
         assert_eq!((proxy.host(), proxy.port(), proxy.password()), ("b.test", 2, Some("p@ss")));
-        for endpoint in ["https://inner.test", "https://hub.inner.test", "http://localhost:80"] {
-            assert!(chosen(endpoint, &variables).unwrap().is_none(), "{endpoint}");
+        for endpoint in ["https://inner.test", "https://hub.inner.test"] {
+            let proxy = chosen(endpoint, &variables).unwrap().unwrap();
+            assert!(proxy.is_no_proxy(&endpoint.parse().unwrap()), "{endpoint}");
         }
+        assert!(chosen("http://localhost:80", &variables).unwrap().is_none());
         assert!(chosen("http://hub.test", &variables[1..]).unwrap().is_none());
         assert_refused(chosen("http://hub.test", &variables), &["all_proxy names a SOCKS proxy"]);
         assert_refused(chosen("https://hub.test", &[("https_proxy", "a b")]), &["https_proxy is"]);

@@ -49,6 +49,11 @@ impl Reader {
         Some(Self { tape, parser: Some(Mutex::new(parser)) })
     }
 
+    /// Says that the next text is the last because of a limit.
+    pub fn cut_short(&self) {
+        self.tape.cut_short();
+    }
+
     /// What is known now that was not before. With the last text, nothing is held back.
     pub fn push(&mut self, text: &str, is_last: bool) -> Vec<Part> {
         self.tape.write(text, is_last);
@@ -100,7 +105,7 @@ async fn answer(tape: &Tape, expected: &Expected) {
             }
         }
         // Markup that a limit has cut short after a call is no text.
-        if has_called && tape.has_run_out() {
+        if tape.take_run_out() && has_called {
             return;
         }
         if !is_call && !mark.is_empty() {

@@ -28,6 +28,7 @@ struct Reel {
     text: String,
     at: usize,
     has_ended: bool,
+    is_cut: bool,
     has_run_out: bool,
     parts: Vec<Part>,
 }
@@ -74,9 +75,14 @@ impl Tape {
         lock(&self.0).at = position;
     }
 
-    /// Whether the text ended where more was looked for.
-    pub fn has_run_out(&self) -> bool {
-        lock(&self.0).has_run_out
+    pub fn cut_short(&self) {
+        lock(&self.0).is_cut = true;
+    }
+
+    /// Whether a limit cut the text where more was looked for, since this was last asked.
+    pub fn take_run_out(&self) -> bool {
+        let mut reel = lock(&self.0);
+        std::mem::take(&mut reel.has_run_out) && reel.is_cut
     }
 
     /// The reader polls after each write, so nothing has to be woken.

@@ -111,12 +111,21 @@ fn two_calls_as_each_makers_template_writes_them() {
         check(format, &answer.replace("ONE", &one.to_string()), parts);
         let calls = calls.replace("ONE", &one.to_string());
         for (end, _) in calls.char_indices() {
-            let parts = read_pieces(&expected(format), [&calls.as_bytes()[..end]].into_iter());
+            let mut reader = Reader::new(&expected(format)).unwrap();
+            reader.cut_short();
+            let parts = reader.push(&calls[..end], true);
             let has = |is: fn(&Part) -> bool| parts.iter().any(is);
             let leaks = has(|p| matches!(p, Part::Call(_))) && has(|p| matches!(p, Part::Text(_)));
             assert!(!leaks, "{format} cut at {end}: {parts:?}");
         }
     }
+}
+
+#[test]
+fn text_after_a_call_is_kept_though_it_begins_like_another() {
+    let (call, text) =
+        (r#"<tool_call>{"name": "quit"}</tool_call>"#, "I use <tool_call>{tags. Bye");
+    check("hermes", &format!("{call}{text}"), json!([["call", "quit"], {}, text]));
 }
 
 #[test]

@@ -78,9 +78,9 @@ impl WgpuStage {
         let limits = Limits::unbounded(rows, STEP_ENTRIES.min(rows), BLOCK_TOKENS, context);
         let limits = Limits { steps_in_flight: STEPS_IN_FLIGHT, ..limits };
         let limits = needs.fit(limits, options).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => {
-                Error::out_of_memory(format!("on the GPU, {error}; try the devices `wgpu,cpu`"))
-            }
+            ErrorKind::OutOfMemory => Error::out_of_memory(format!(
+                "on the GPU, {error}; the devices `wgpu,cpu` need room there for only one layer"
+            )),
             _ => error,
         })?;
         let groups = || shapes.iter().copied().zip(needs.layouts.iter().copied());
