@@ -15,10 +15,10 @@ struct Softmax {
 
   DEVICE void score(const QueryRow* queries, const KeyRow* keys, float latent_gain) {
     multiply_rows<KEY_DEPTH>(scores, queries, keys, [&](int column) {
-      if (!GAINS_SCORES || column != LATENT_SIZE) return;
+      if (GAINS_SCORES && column == LATENT_SIZE)
 #pragma unroll
-      for (int i = 0; i < ROW_TILES * WARP_KEYS / 2; i++)
-        scores[i / (WARP_KEYS / 2)][i / 4 % (WARP_KEYS / 8)][i % 4] *= latent_gain;
+        for (int i = 0; i < ROW_TILES * WARP_KEYS / 2; i++)
+          scores[i / (WARP_KEYS / 2)][i / 4 % (WARP_KEYS / 8)][i % 4] *= latent_gain;
     });
   }
 
