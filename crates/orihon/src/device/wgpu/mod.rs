@@ -5,7 +5,7 @@ mod budget;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[cfg(test)]
 pub use adapters::Matrices;
@@ -17,6 +17,8 @@ use crate::{Error, Result};
 
 /// Drivers reset a GPU that hangs long before this.
 const PATIENCE: Duration = Duration::from_secs(300);
+/// How long an error waits to be explained by the loss of the device.
+const ANNOUNCING: Duration = Duration::from_secs(1);
 /// A binding is never empty, and holds whole vectors.
 const LEAST_BYTES: usize = 16;
 
@@ -50,6 +52,12 @@ impl Gpu {
         if first.is_some() || outcome.is_err() {
             // A loss is announced only in a poll, and until then shows as other errors.
             _ = catch_unwind(AssertUnwindSafe(|| self.device.poll(waiting_for(None))));
+            // Another thread's poll may be the one, and it frees all buffers before it calls back.
+            let may_be_loss = !matches!(first, Some(wgpu::Error::OutOfMemory { .. }));
+            let began = Instant::now();
+            while may_be_loss && self.loss.get().is_none() && began.elapsed() < ANNOUNCING {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
         self.check_loss()?;
         match first {
