@@ -39,6 +39,18 @@ fn a_file_gives_the_matrices_and_the_rope_of_the_folder_that_it_was_made_from() 
 }
 
 #[test]
+fn mistral3_is_llama_under_another_name_unless_it_scales_by_position() {
+    let mut draft = Draft::of("llama").set(json!({"general.architecture": "mistral3"}));
+    let renamed = |(key, value): (String, _)| (key.replacen("llama.", "mistral3.", 1), value);
+    draft.keys = draft.keys.into_iter().map(renamed).collect();
+    let [own, llama] = [load(&draft).unwrap().program, configured("llama", json!({}))]
+        .map(|program| Vec::from_iter(program.matrices().map(|matrix| matrix.to_f32())));
+    assert!(own == llama);
+    let refusal = load(&draft.set(json!({"mistral3.attention.temperature_scale": 0.1})));
+    assert!(refusal.unwrap_err().to_string().contains("temperature_scale"));
+}
+
+#[test]
 fn scaling_metadata_means_what_it_means_in_a_config() {
     let of_config = |scaling| {
         let scratch = Scratch::of("qwen3");

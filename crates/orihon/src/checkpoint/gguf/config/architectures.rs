@@ -29,7 +29,7 @@ const fn literal(architecture: Architecture) -> Architecture {
     Architecture { stored_name: tensors::literal_name, ..architecture }
 }
 
-pub static ARCHITECTURES: [Architecture; 15] = [
+pub static ARCHITECTURES: [Architecture; 16] = [
     usual("llama", "llama", llama),
     usual("qwen2", "qwen2", |config| config.decoder().map(drop)),
     usual("qwen3", "qwen3", |config| config.decoder().map(drop)),
@@ -41,6 +41,7 @@ pub static ARCHITECTURES: [Architecture; 15] = [
     literal(usual("gemma4", "gemma4_text", gemma::fourth)),
     literal(usual("gpt-oss", "gpt_oss", mixtures::gpt_oss)),
     usual("deepseek2", "deepseek_v3", mixtures::deepseek),
+    usual("mistral3", "llama", llama),
     usual("phi3", "phi3", phi3),
     usual("bloom", "bloom", bloom),
     usual("gpt2", "gpt2", gpt2),

@@ -31,10 +31,11 @@ const REQUIRED: Keys = &[
 ];
 /// Keys that change a model in ways that its family may lack: the value that does not, and what the
 /// key is.
-const UNSUPPORTED: [(&str, Option<f64>, &str); 10] = [
+const UNSUPPORTED: [(&str, Option<f64>, &str); 11] = [
     ("expert_count", Some(0.0), "a mixture of experts in this family"),
     ("attention.sliding_window", Some(0.0), "a window in this family"),
     ("attention.scale", Some(0.0), "a scale of its own"),
+    ("attention.temperature_scale", Some(0.0), "a scale that grows with the position"),
     ("attention.clamp_kqv", Some(0.0), "clamping"),
     ("attention.max_alibi_bias", Some(0.0), "ALiBi"),
     ("rope.scaling.attn_factor", Some(1.0), "this scaling"),
