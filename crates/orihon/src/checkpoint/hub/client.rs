@@ -52,17 +52,14 @@ impl Description {
 
 /// A failed request.
 pub enum Failure {
-    /// Another try may succeed.
-    Passing(Error),
-    /// The same, but not before the time that the hub has named.
-    Limited(Error, Duration),
+    /// Another try may succeed, after any pause that the hub has named.
+    Passing(Error, Option<Duration>),
     Lasting(Error),
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let (Failure::Passing(error) | Failure::Limited(error, _) | Failure::Lasting(error)) =
-            failure;
+        let (Failure::Passing(error, _) | Failure::Lasting(error)) = failure;
         error
     }
 }
@@ -243,18 +240,14 @@ impl Client {
             }
             _ => format!("{endpoint} answered {status} for {name}{reason}"),
         });
-        Err(match named_pause(&response) {
-            _ if !is_passing => Failure::Lasting(error),
-            Some(pause) => Failure::Limited(error, pause),
-            None => Failure::Passing(error),
-        })
+        Err(if is_passing { Failure::Passing(error, named_pause(&response)) } else { error.into() })
     }
 
     fn unreachable(&self, error: ureq::Error) -> Failure {
         let Self { id, endpoint, .. } = self;
         let way = self.proxy.as_ref().map(|name| format!(" (with {name} set)")).unwrap_or_default();
         let problem = format!("{endpoint} cannot be reached{way} to fetch {id}: {error}");
-        Failure::Passing(Error::checkpoint(problem))
+        Failure::Passing(Error::checkpoint(problem), None)
     }
 
     fn garbled(&self, problem: impl Display) -> Error {

@@ -112,7 +112,7 @@ impl Pieces {
             let cause = copied.err().unwrap_or_else(|| io::ErrorKind::UnexpectedEof.into());
             let problem =
                 format!("{}: the download of {} broke off: {cause}", self.client.id, self.name);
-            return Err(Failure::Passing(Error::checkpoint(problem)));
+            return Err(Failure::Passing(Error::checkpoint(problem), None));
         }
         Ok(file.sync_data().map_err(unwritable)?)
     }

@@ -84,8 +84,7 @@ pub fn retrying<T>(
     let (mut record, mut failures) = (reached(), 0);
     loop {
         let (error, named) = match attempt() {
-            Err(Failure::Passing(error)) => (error, None),
-            Err(Failure::Limited(error, pause)) if pause <= LONGEST_PAUSE => (error, Some(pause)),
+            Err(Failure::Passing(error, pause)) if pause <= Some(LONGEST_PAUSE) => (error, pause),
             result => return Ok(result?),
         };
         failures = if reached() > record { 0 } else { failures + 1 };
@@ -163,9 +162,9 @@ impl Transfer<'_> {
 
     fn broken(&self, error: io::Error) -> Failure {
         let (id, name) = (&self.client.id, self.name);
-        Failure::Passing(Error::checkpoint(format!(
-            "{id}: the download of {name} broke off: {error}; run again to resume it"
-        )))
+        let problem =
+            format!("{id}: the download of {name} broke off: {error}; run again to resume it");
+        Failure::Passing(Error::checkpoint(problem), None)
     }
 
     /// Discards a download that differs from its description.

@@ -58,7 +58,7 @@ impl Library {
     /// The first copy that `suits`, or else the first of all. The first call decides for good.
     pub fn choose(&self, suits: impl Fn(&Loaded) -> bool) -> Option<&Loaded> {
         let choose = || {
-            let wheels = env::current_exe().map(|own| wheel_folders(&own)).unwrap_or_default();
+            let wheels = env::current_exe().into_iter().flat_map(|own| wheel_folders(&own));
             let folders = [PathBuf::new()].into_iter().chain(wheels).chain(toolkit_folders());
             let paths = folders.flat_map(|own| file_names(self.name).map(|file| own.join(file)));
             let mut copies = paths.filter_map(Loaded::open);

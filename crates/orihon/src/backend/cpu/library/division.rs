@@ -62,9 +62,9 @@ impl Division {
         let units = |rows| cuts(rows).map(|cut| cut.tasks() * cut.spans(variant)).sum::<usize>();
         let enough = |rows: &usize| threads == 1 || units(*rows) >= 2 * threads;
         let rows = TASK_ROWS.into_iter().find(enough).unwrap_or(TASK_ROWS[TASK_ROWS.len() - 1]);
-        let long_tasks = cuts(LONG_TASK_ROWS).map(|cut| cut.tasks()).sum::<usize>();
+        let long_tasks = || cuts(LONG_TASK_ROWS).map(|cut| cut.tasks()).sum::<usize>();
         let rows =
-            if is_narrow && long_tasks >= 2 * SHARES * threads { LONG_TASK_ROWS } else { rows };
+            if is_narrow && long_tasks() >= 2 * SHARES * threads { LONG_TASK_ROWS } else { rows };
         let cost = |cut: &Cut| cut.rows() * cut.spans(variant);
         let share = cuts(rows).map(|cut| cut.tasks() * cost(&cut)).sum::<usize>() / threads;
         let mut division = Self::default();

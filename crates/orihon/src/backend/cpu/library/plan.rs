@@ -49,8 +49,7 @@ impl<S: Simd> Plan for CpuPlan<S> {
     fn update(&mut self, batch: &Batch) -> Result<bool> {
         let threads = self.library.threads;
         self.tables.clone_from(&batch.tables);
-        self.division =
-            Division::new(&self.variant, &batch.sequences, threads, S::ACCUMULATORS <= 6);
+        self.division = Division::new(&self.variant, &batch.sequences, threads, S::IS_NARROW);
         let Division { splits, most_rows, .. } = &self.division;
         (0..threads).for_each(|thread| self.scratch.get(thread).grow(*most_rows));
         let longest = splits.iter().map(|task| task.spans.len().max(1)).max().unwrap_or(0);

@@ -34,6 +34,7 @@ macro_rules! whole {
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     const NAME: &'static str = "AVX-512";
     const ACCUMULATORS: usize = 24;
+    const IS_NARROW: bool = false;
     /// These are mostly servers, whose memory is further away.
     const PREFETCH_BYTES: usize = 4096;
     type Floats = Floats;

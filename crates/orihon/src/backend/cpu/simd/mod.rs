@@ -61,6 +61,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const NAME: &'static str;
     /// How many vectors of sums fit in registers beside the operands of a product.
     const ACCUMULATORS: usize;
+    /// Whether sixteen lanes take several registers.
+    const IS_NARROW: bool = true;
     /// How far ahead of a product its weights are fetched.
     const PREFETCH_BYTES: usize = 1024;
     /// Whether [`dot`](Self::dot) takes codes as signed bytes.

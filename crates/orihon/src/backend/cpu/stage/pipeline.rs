@@ -25,6 +25,8 @@ type Buffers = [Rows; Buffer::ALL.len()];
 pub struct Pipeline<S> {
     simd: S,
     body: Vec<Compiled<S>>,
+    /// From this op on, only the rows that are picked from are computed.
+    tail: usize,
     head: Option<Head<S>>,
     pooling: Option<ops::Pool>,
     hidden_size: usize,
@@ -85,9 +87,11 @@ impl<S: Simd> Pipeline<S> {
             (cache.shape.group.keeping() != Keeping::State)
                 .then(|| Attention::new(cache.shape, program.query_heads(group), pool))
         };
+        let body = Vec::from_iter(program.ops.iter().filter_map(|op| compile(op, placement, pool)));
         Self {
             simd,
-            body: program.ops.iter().filter_map(|op| compile(op, placement, pool)).collect(),
+            tail: body.iter().rposition(Compiled::needs_all_rows).map_or(0, |last| last + 1),
+            body,
             head: program.head().map(|head| Head::new(head, placement, pool)),
             pooling: program.pool().cloned(),
             hidden_size: program.hidden_size,
@@ -114,9 +118,7 @@ impl<S: Simd> Pipeline<S> {
         self.angles.iter_mut().for_each(|angles| angles.fill(step));
         rope::plan_runs(step, &mut self.runs);
         self.take_hidden_states(step);
-        // After the last op that needs all rows, only those that are picked from are computed.
-        let tail = self.body.iter().rposition(Compiled::needs_all_rows).map_or(0, |last| last + 1);
-        self.run_ops((0..tail, step.rows()), step, pool, weights, caches);
+        self.run_ops((0..self.tail, step.rows()), step, pool, weights, caches);
         let mut wanted = self.wanted(step);
         let mut rows = step.rows();
         if step.entries.iter().all(|entry| matches!(entry.output, Output::Picks(_))) {
@@ -127,7 +129,7 @@ impl<S: Simd> Pipeline<S> {
             }
         }
         if rows > 0 {
-            self.run_ops((tail..self.body.len(), rows), step, pool, weights, caches);
+            self.run_ops((self.tail..self.body.len(), rows), step, pool, weights, caches);
         }
         self.give_outputs(step, &wanted, pool, weights)
     }
