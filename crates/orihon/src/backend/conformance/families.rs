@@ -26,7 +26,7 @@ pub fn check(backend: &dyn Backend, run: Run) {
         ..Routing::top(3, 12)
     };
     let unscaled = Routing { renormalises: false, ..plain.clone() };
-    let cases: [(&str, Build); 17] = [
+    let cases: [(&str, Build); 18] = [
         ("activations and layer norms", &activations),
         ("norms after products, and inputs for each layer", &sandwich),
         ("attention with a softcap, ALiBi, sinks and gates", &bent_attention),
@@ -43,6 +43,16 @@ pub fn check(backend: &dyn Backend, run: Run) {
         ("experts in mxfp4", &|maker| {
             maker.element = Element::Quant(Quant::Mxfp4);
             experts(maker, &plain, Some(true));
+        }),
+        ("experts with reordered inputs", &|maker| {
+            maker.element = Element::Quant(Quant::Q4_0);
+            experts(maker, &plain, Some(false));
+            let op = maker.program.ops.last_mut().expect("it was added");
+            // The first expert keeps its order.
+            for (shift, linear) in (0..).zip(op.linears_mut()).skip(2) {
+                let width = linear.weights[0].columns as u32;
+                linear.input_order = Some((0..width).map(|at| (37 * at + shift) % width).collect());
+            }
         }),
         ("experts in fp8 with scales for rows", &|maker| {
             maker.fp8_tile = Some([1, 160]);

@@ -23,8 +23,14 @@ use crate::ops::attention::{Place, Variant, View};
 use crate::ops::{Element, Op, Pool, Pooling, Program};
 use crate::{Device, Error, ErrorKind, Result};
 
-const PLAIN: Abilities =
-    Abilities { binding_bytes: 128 << 20, subgroups: false, wide_groups: false, matrices: None };
+const PLAIN: Abilities = Abilities {
+    binding_bytes: 128 << 20,
+    f16: false,
+    subgroups: false,
+    wide_groups: false,
+    matrices: None,
+};
+const ONLY_F16: Abilities = Abilities { f16: true, ..PLAIN };
 
 /// Notes the shaders of each program, and runs none.
 struct Collector(Abilities, Mutex<HashSet<Shader>>);
@@ -131,7 +137,7 @@ fn translate(shader: &Shader, subgroups: bool) -> u32 {
     }
     // DX12 has no cooperative matrices in wgpu.
     if name != "matrices" {
-        let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
+        let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
         let (info, pipeline) = (validate(hlsl::supported_capabilities()), Default::default());
         let mut writer = hlsl::Writer::new(String::new(), &options, &pipeline);
         let mut entries = writer.write(&module, &info, None).expect(name).entry_point_names;
@@ -147,13 +153,14 @@ fn translate(shader: &Shader, subgroups: bool) -> u32 {
 #[test]
 fn every_shader_translates_to_metal_and_hlsl_and_fits_its_workgroup_memory() {
     let with = |side, teams| Abilities {
+        f16: true,
         wide_groups: true,
         subgroups: true,
         matrices: Some(Matrices { side, teams }),
         ..PLAIN
     };
     let (mut done, mut lines) = (HashSet::new(), HashSet::new());
-    for abilities in [PLAIN, with(8, 8), with(16, 8), with(16, 4)] {
+    for abilities in [PLAIN, ONLY_F16, with(8, 8), with(16, 8), with(16, 4)] {
         // One of each kind is enough with subgroups.
         let mut kinds = HashSet::new();
         for shader in all_shaders(abilities) {
@@ -208,6 +215,13 @@ fn wgpu_conforms_with_no_optional_feature() {
     let kinds =
         ["gated product", "experts in groups", "draws, 403", "recurrent layers", "whole layers"];
     conforms(&backend(|_| PLAIN), |name| kinds.iter().any(|kind| name.contains(kind)));
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12, with f16"]
+fn wgpu_conforms_with_f16_and_no_cooperative_matrices() {
+    let kinds = ["gated product, bf16", "experts in groups,", "whole layers"];
+    conforms(&backend(|_| ONLY_F16), |name| kinds.iter().any(|kind| name.contains(kind)));
 }
 
 #[test]

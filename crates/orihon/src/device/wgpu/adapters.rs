@@ -36,6 +36,7 @@ pub struct Adapter {
 pub struct Abilities {
     /// The most of one buffer that a shader can reach.
     pub binding_bytes: usize,
+    pub f16: bool,
     pub subgroups: bool,
     /// Whether any workgroup may have 512 threads.
     pub wide_groups: bool,
@@ -107,6 +108,7 @@ impl Abilities {
         let reach = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
         Ok(Self {
             binding_bytes: reach.min(i32::MAX as u64) as usize & !255,
+            f16: features.contains(Features::SHADER_F16),
             subgroups: features.contains(Features::SUBGROUP),
             wide_groups: threads >= 2 * LEAST_THREADS,
             matrices: None,
@@ -176,6 +178,7 @@ impl Adapter {
     pub fn open(&self, abilities: Abilities) -> Result<Gpu> {
         let mut required_features = Features::empty();
         required_features.set(MATRIX_FEATURES, abilities.matrices.is_some());
+        required_features.set(Features::SHADER_F16, abilities.f16);
         required_features.set(Features::SUBGROUP, abilities.subgroups);
         let descriptor = wgpu::DeviceDescriptor {
             required_features,
@@ -195,7 +198,7 @@ impl Adapter {
         device.set_device_lost_callback(move |reason, words| {
             _ = noted.set(if words.is_empty() { format!("{reason:?}") } else { words });
         });
-        Ok(Gpu { device, queue, abilities, loss })
+        Ok(Gpu { device, queue, abilities, loss: Some(loss) })
     }
 
     fn matrices(&self) -> Option<Matrices> {

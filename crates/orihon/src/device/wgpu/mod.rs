@@ -28,7 +28,7 @@ pub struct Gpu {
     pub queue: wgpu::Queue,
     pub abilities: Abilities,
     /// Why the device was lost. Another program's device does not tell us.
-    loss: Arc<OnceLock<String>>,
+    loss: Option<Arc<OnceLock<String>>>,
 }
 
 impl Gpu {
@@ -37,7 +37,7 @@ impl Gpu {
         let abilities = Abilities::of(&device.limits(), device.features()).map_err(|lack| {
             Error::device(format!("the device {lack}: request it with its adapter's limits"))
         })?;
-        Ok(Self { device: device.clone(), queue: queue.clone(), abilities, loss: Arc::default() })
+        Ok(Self { device: device.clone(), queue: queue.clone(), abilities, loss: None })
     }
 
     /// All calls to wgpu go through this.
@@ -54,8 +54,8 @@ impl Gpu {
             _ = catch_unwind(AssertUnwindSafe(|| self.device.poll(waiting_for(None))));
             // Another thread's poll may be the one, and it frees all buffers before it calls back.
             let may_be_loss = !matches!(first, Some(wgpu::Error::OutOfMemory { .. }));
-            let began = Instant::now();
-            while may_be_loss && self.loss.get().is_none() && began.elapsed() < ANNOUNCING {
+            let (began, loss) = (Instant::now(), self.loss.as_ref().filter(|_| may_be_loss));
+            while loss.is_some_and(|loss| loss.get().is_none()) && began.elapsed() < ANNOUNCING {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
@@ -174,7 +174,8 @@ impl Gpu {
     }
 
     fn check_loss(&self) -> Result<()> {
-        self.loss.get().map_or(Ok(()), |why| Err(failure(format!("its device is lost ({why})"))))
+        let loss = self.loss.as_ref().and_then(|loss| loss.get());
+        loss.map_or(Ok(()), |why| Err(failure(format!("its device is lost ({why})"))))
     }
 }
 

@@ -4,7 +4,7 @@ use std::slice::from_ref;
 use std::sync::Arc;
 
 use super::design::{Design, Loading, address};
-use super::preparation::{Preparation, Treatment};
+use super::preparation::{Order, Preparation, Treatment};
 use super::product::{Curve, Epilogue, Matrix, Results, Storage};
 use crate::Result;
 use crate::device::cuda::{Address, DeviceBuffer};
@@ -104,7 +104,7 @@ impl<'a> Outline<'a> {
             biases: Vec::from_iter(op.bias.as_deref()),
             treatment: Treatment {
                 norm: op.norm.as_ref(),
-                order: op.input_order.as_deref(),
+                order: op.input_order.as_deref().map(Order::One),
                 ..bare.treatment
             },
             epilogue: match op.epilogue {
@@ -138,6 +138,8 @@ impl<'a> Outline<'a> {
         for (half, own) in both.iter_mut().enumerate() {
             own.biases = op.routed.iter().flat_map(|expert| expert[half].bias.as_deref()).collect();
             (own.role, own.widens, own.treatment.scatters) = (Role::Experts, false, half == 0);
+            let reorders = op.routed.iter().any(|expert| expert[half].input_order.is_some());
+            own.treatment.order = reorders.then_some(Order::OfExperts(op, half));
         }
         both
     }

@@ -79,10 +79,11 @@ impl Multiplier {
         specs
     }
 
-    /// Of the widened weights, and of all biases: experts' can be large.
+    /// Of the widened weights, and of all biases and orders: experts' can be large.
     pub fn bytes(design: Design) -> usize {
         let biases = Outline::all(design).flat_map(|own| own.biases).map(size_of_val);
-        Self::widened_bytes(design) + biases.sum::<usize>()
+        let orders = Outline::all(design).map(|own| own.treatment.order_bytes());
+        Self::widened_bytes(design) + biases.chain(orders).sum::<usize>()
     }
 
     fn widened_bytes(design: Design) -> usize {

@@ -25,17 +25,26 @@ pub struct Treatment<'a> {
     pub output: DataType,
     pub width: usize,
     pub norm: Option<&'a ops::Norm>,
-    pub order: Option<&'a [u32]>,
+    pub order: Option<Order<'a>>,
     pub adds: bool,
     pub scatters: bool,
     /// Multiplies the output last.
     pub gain: f32,
 }
 
+/// In which the columns are taken.
+#[derive(Clone, Copy)]
+pub enum Order<'a> {
+    One(&'a [u32]),
+    /// Those of this product of each expert.
+    OfExperts(&'a ops::Experts, usize),
+}
+
 pub struct Preparation {
     kernel: Arc<Kernel>,
     norm: Option<Norm>,
     order: Option<DeviceBuffer>,
+    has_block_for_each_copy: bool,
     /// Whether it only takes an RMS norm from f32 to 16 bits.
     is_plain: bool,
     width: usize,
@@ -51,6 +60,8 @@ pub struct Rows {
     pub numbers: Address,
     /// For a preparation that scatters.
     pub choices: Choices,
+    /// Of rows that are gathered by expert: the table of their segments, and the rows of each.
+    pub segments: (Address, u32),
 }
 
 /// As in `choices.cuh`.
@@ -72,10 +83,12 @@ struct Arguments {
     order: Address,
     output: Address,
     scales: Address,
+    segments: Address,
     choices: Choices,
     width: u32,
     epsilon: f32,
     gain: f32,
+    segment_rows: u32,
 }
 
 impl Norm {
@@ -112,6 +125,15 @@ impl<'a> Treatment<'a> {
         self.norm.is_some_and(|norm| norm.bias.is_some())
     }
 
+    pub fn order_bytes(&self) -> usize {
+        let count = |order| if let Order::OfExperts(op, _) = order { op.routed.len() } else { 1 };
+        4 * self.width * self.order.map_or(0, count)
+    }
+
+    fn is_by_expert(&self) -> bool {
+        matches!(self.order, Some(Order::OfExperts(..)))
+    }
+
     /// `None` if there is nothing to do.
     pub fn spec(&self) -> Option<Spec> {
         let threads = if self.width <= 4096 { 256 } else { 512 };
@@ -123,6 +145,7 @@ impl<'a> Treatment<'a> {
                 .define("NORMS", self.norm.is_some())
                 .define("CENTRES", self.centres())
                 .define("ORDERS", self.order.is_some())
+                .define("BY_EXPERT", self.is_by_expert())
                 .define("ADDS", self.adds)
                 .define("SCATTERS", self.scatters)
                 .early()
@@ -135,10 +158,15 @@ impl Preparation {
         let Some(spec) = treatment.spec() else { return Ok(None) };
         let narrows =
             (treatment.input, treatment.output) == (DataType::F32, loading.design.format());
+        let order = treatment.order.and_then(|order| match order {
+            Order::One(order) => Some(order.into()),
+            Order::OfExperts(op, half) => op.input_orders(half),
+        });
         Ok(Some(Self {
             kernel: loading.kernels.get(&spec),
             norm: treatment.norm.map(|norm| Norm::new(loading, norm)).transpose()?,
-            order: treatment.order.map(|order| loading.stream.buffer_of(order)).transpose()?,
+            order: order.map(|order| loading.stream.buffer_of(&order)).transpose()?,
+            has_block_for_each_copy: treatment.scatters && treatment.is_by_expert(),
             is_plain: narrows && treatment.order.is_none() && !treatment.centres(),
             width: treatment.width,
             gain: treatment.gain,
@@ -162,12 +190,15 @@ impl Preparation {
             order: address(&self.order),
             output: to.start,
             scales: to.scales,
+            segments: rows.segments.0,
             choices: rows.choices,
             width: self.width as u32,
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
             gain: self.gain,
+            segment_rows: rows.segments.1,
         };
+        let copies = if self.has_block_for_each_copy { rows.choices.chosen as usize } else { 1 };
         // SAFETY: the caller's promise.
-        unsafe { self.kernel.launch(stream, [rows.count, 1], &arguments) }.map(|()| to)
+        unsafe { self.kernel.launch(stream, [rows.count, copies], &arguments) }.map(|()| to)
     }
 }

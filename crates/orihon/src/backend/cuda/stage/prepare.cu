@@ -3,6 +3,7 @@
 // runs of eight.
 //   NORMS     takes an RMS norm, or with CENTRES a layer norm
 //   ORDERS    takes the columns in another order
+//   BY_EXPERT each expert has its own order; if it SCATTERS, a block then makes only one copy
 //   ADDS      adds to the output, which is f32
 //   SCATTERS  writes a copy for each expert that the row has chosen
 
@@ -13,10 +14,12 @@ struct Arguments {
   const u32* order;
   char* output;
   float* scales;
+  const int2* segments;  // as in `Segments`, for rows that are gathered by expert
   Choices choices;
   int width;
   float epsilon;
   float gain;  // multiplies the output last
+  int segment_rows;
 };
 
 constexpr bool IN_FP8 = same<OUTPUT, Fp8>;
@@ -48,9 +51,22 @@ DEVICE void centre(Eight (&held)[RUNS], int width) {
   });
 }
 
+// Of this block's row or copy. It is negative beyond the last segment.
+DEVICE int own_expert(const Arguments& a) {
+  if (SCATTERS) return __shfl_sync(ALL_LANES, a.choices.own(blockIdx.x).expert, blockIdx.y);
+  const int segment = blockIdx.x / a.segment_rows;
+  return segment < __ldcg(&a.segments[0].x) ? __ldcg(&a.segments[1 + segment].x) : -1;
+}
+
 KERNEL prepare(Arguments a) {
   if (SCATTERS && blockIdx.x >= *a.choices.live) return;
   if (!SCATTERS) let_next_start();
+  if (BY_EXPERT) {
+    await_earlier();
+    const int expert = own_expert(a);
+    if (expert < 0) return;
+    a.order += u64(expert) * a.width;
+  }
   const u64 row = a.rows ? a.rows[blockIdx.x] : blockIdx.x;
   const char* input = a.input + row * a.width * sizeof(INPUT::Stored);
   Eight held[RUNS] = {}, weights[RUNS] = {};
@@ -81,7 +97,8 @@ KERNEL prepare(Arguments a) {
 #pragma unroll
   for (int i = 0; i < 8 * RUNS; i++) held[i / 8].at[i % 8] *= gain;
 
-  for (int copy = 0; copy < (SCATTERS ? a.choices.chosen : 1); copy++) {
+  const int first = BY_EXPERT ? blockIdx.y : 0;
+  for (int copy = first; copy < first + (SCATTERS && !BY_EXPERT ? a.choices.chosen : 1); copy++) {
     const u64 place = SCATTERS ? __shfl_sync(ALL_LANES, own_place, copy) : blockIdx.x;
     if (IN_FP8 && threadIdx.x == 0) a.scales[place] = largest / 448;
     for_runs(a.width,

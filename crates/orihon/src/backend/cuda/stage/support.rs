@@ -2,7 +2,7 @@
 
 use super::design::Setting;
 use super::{experts, recur};
-use crate::ops::{CacheGroup, Element, Form, Linear, Op, Program};
+use crate::ops::{CacheGroup, Element, Form, Op, Program};
 use crate::{Error, Result};
 
 const MAX_HEAD_SIZE: usize = 256;
@@ -45,16 +45,11 @@ fn group_fault(group: &CacheGroup) -> Option<String> {
 }
 
 fn op_fault(op: &Op) -> Option<String> {
-    let is_routed = |linear: &&Linear| matches!(op, Op::Experts(_)) || linear.is_router();
-    if let Some(linear) =
-        op.linears().into_iter().filter(is_routed).find(|own| own.input_order.is_some())
-    {
-        let name = &linear.weights[0].name;
-        return Some(format!(
-            "on a GPU experts cannot reorder their inputs (g_idx), as {name} does"
-        ));
-    }
     match op {
+        Op::Linear(op) if op.is_router() && op.input_order.is_some() => {
+            let name = &op.weights[0].name;
+            Some(format!("on a GPU a router cannot reorder its inputs (g_idx), as {name} does"))
+        }
         Op::Linear(op) if !op.is_router() => {
             eights(op.output_width(), &format!("the product with {}", op.weights[0].name))
         }

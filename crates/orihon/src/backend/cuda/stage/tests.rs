@@ -8,7 +8,7 @@ use super::design::{Design, Setting};
 use super::kernel::Spec;
 use super::pipeline::Pipeline;
 use super::placement::Placement;
-use super::preparation::Treatment;
+use super::preparation::{Order, Treatment};
 use super::product::{Curve, Flavour, Packed, Packing, Storage, Tiled, Widener};
 use super::{Target, reading, support};
 use crate::backend::cuda::tests::compile_for_each_target;
@@ -60,13 +60,22 @@ fn products(target: Target) -> Vec<Spec> {
     specs
 }
 
+fn experts(program: &mut Program) -> &mut crate::ops::Experts {
+    let own = |op| if let &mut Op::Experts(ref mut op) = op { Some(&mut **op) } else { None };
+    program.ops.iter_mut().find_map(own).unwrap()
+}
+
 #[test]
 #[ignore = "needs NVRTC, but no GPU"]
 fn nvrtc_compiles_every_kernel_of_a_step() {
     let norm = Norm::rms(Vec::new(), 0.0);
     let plain = Treatment::new(DataType::F32, DataType::Fp8, 8192);
+    let mut mixture = program("mixtral");
+    let [one, each] = [Order::One(&[0]), Order::OfExperts(experts(&mut mixture), 0)].map(Some);
     let preparations = [
-        Treatment { norm: Some(&norm), order: Some(&[0]), output: DataType::Bf16, ..plain },
+        Treatment { norm: Some(&norm), order: one, output: DataType::Bf16, ..plain },
+        Treatment { norm: Some(&norm), order: each, scatters: true, ..plain },
+        Treatment { order: each, ..Treatment::new(DataType::Bf16, DataType::Bf16, 768) },
         Treatment { norm: Some(&norm), scatters: true, ..plain },
         Treatment::new(DataType::Bf16, DataType::Fp8, 28672),
     ];
@@ -96,10 +105,6 @@ fn what_the_kernels_cannot_take_is_refused_by_name() {
         change(&mut program);
         support::check(&program, SETTING, kv_type).unwrap_err().to_string()
     };
-    fn experts(program: &mut Program) -> &mut crate::ops::Experts {
-        let own = |op| if let &mut Op::Experts(ref mut op) = op { Some(&mut **op) } else { None };
-        program.ops.iter_mut().find_map(own).unwrap()
-    }
     let cases = [
         (refusal("bert", Some(Fp8), |_| {}), "cannot attend in fp8"),
         (refusal("llama", None, |own| own.groups[0].head_size = 320), "up to 256, not 320"),
@@ -113,7 +118,8 @@ fn what_the_kernels_cannot_take_is_refused_by_name() {
         (refusal("mixtral", None, |own| experts(own).routing.chosen = 33), "at most 32 experts"),
         (
             refusal("mixtral", None, |own| {
-                experts(own).routed[1][1].input_order = Some(Vec::new())
+                let mut linears = own.ops.iter_mut().flat_map(Op::linears_mut);
+                linears.find(|own| own.is_router()).unwrap().input_order = Some(Vec::new())
             }),
             "(g_idx)",
         ),

@@ -23,7 +23,8 @@ pub enum Held {
     /// The choices in the order of their experts, and then the segments that they make.
     Routes,
     ExpertInner,
-    /// A row for each choice.
+    /// These two have a row for each choice.
+    Reordered,
     ExpertOutput,
     SharedOutput,
     Logits,

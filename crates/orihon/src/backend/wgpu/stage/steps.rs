@@ -86,9 +86,6 @@ impl WgpuStage {
         let groups = || shapes.iter().copied().zip(needs.layouts.iter().copied());
         let reachable = groups().map(|(shape, layout)| shape.most_blocks(layout, reach)).collect();
         let limits = needs.within(limits, reachable);
-        if program.matrices().any(|matrix| matrix.fp8_tile().is_some()) {
-            tracing::warn!("wgpu widens FP8 weights to bf16, so they save no memory there");
-        }
 
         let strips = design.sheets.iter().enumerate().flat_map(|(index, sheet)| {
             sheet.strips.iter().map(move |strip| (strip.tensor.clone(), index))

@@ -39,11 +39,6 @@ fn op_fault(op: &Op) -> Option<String> {
         Op::Experts(op) if op.routed.len() > MAX_EXPERTS => {
             Some(format!("a layer has at most {MAX_EXPERTS} experts, not {}", op.routed.len()))
         }
-        Op::Experts(op) => {
-            let mut linears = op.routed.iter().chain(&op.shared).flatten();
-            let name = &linears.find(|own| own.input_order.is_some())?.weights[0].name;
-            Some(format!("experts cannot reorder their inputs (g_idx), as {name} does"))
-        }
         Op::PerHead(op) => quads(op.input_size(), &format!("the input of {}", op.weights[0].name)),
         _ => None,
     }

@@ -73,9 +73,7 @@ fn upload<'a>(gpu: &Gpu, tasks: impl Iterator<Item = &'a Task<'a>>, most: usize)
     let staging = gpu.buffer(most, BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC)?;
     let (mut stored, mut packed, mut last) = (Vec::new(), Vec::new(), gpu.submit(|_| Ok(()))?);
     for Task { strip, sheet, buffer, offset } in tasks {
-        stored.resize(strip.rows.len() * strip.tensor.row_bytes(), 0);
-        strip.tensor.read_rows(strip.rows.clone(), &mut stored)?;
-        sheet.packing.pack(&stored, &mut packed);
+        sheet.packing.read((&strip.tensor, strip.rows.clone()), &mut stored, &mut packed)?;
         let (bytes, size) = (bytemuck::cast_slice(&packed), size_of_val(&packed[..]) as u64);
         gpu.map(&staging, MapMode::Write, size, last)?;
         last = gpu.submit(|encoder| {

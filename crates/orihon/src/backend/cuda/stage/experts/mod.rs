@@ -172,7 +172,7 @@ impl Experts {
         let size = self.spread.segment_rows(rows.count);
         let count = self.spread.gathered_rows(rows.count) / size * size;
         let (table, filled) = (room.segments.address(), size.min(rows.count) as u32);
-        let places = [[&room.gathered, &room.inner], [&room.rounded, &room.gathered]];
+        let places = [[&room.gathered, &room.inner], [&room.prepared, &room.gathered]];
         for (product, [prepared, output]) in self.routed.iter().zip(places) {
             let prepared = Inputs { start: prepared.address(), scales: room.scales.address() };
             let mut results = product.results(output.address(), count);
@@ -185,7 +185,7 @@ impl Experts {
                 };
                 multiplier.multiply_prepared(stream, buffers, product, inputs, results)?;
             }
-            rows = Rows::first(output.address(), count);
+            rows = Rows { segments: (table, size as u32), ..Rows::first(output.address(), count) };
         }
         Ok(())
     }

@@ -8,7 +8,6 @@ use super::super::linear::Outline;
 use super::super::multiplier::most_segment_rows;
 use crate::Result;
 use crate::device::cuda::DeviceBuffer;
-use crate::ops::attention::DataType;
 use crate::ops::{self, Op};
 
 const LEAST_SEGMENT_ROWS: usize = 8;
@@ -23,8 +22,8 @@ pub struct Room {
     /// The inputs of the experts, and later their results.
     pub gathered: DeviceBuffer,
     pub inner: DeviceBuffer,
-    /// `inner` in FP8, and a scale for each gathered row.
-    pub rounded: DeviceBuffer,
+    /// `inner` in FP8 or in another order, and a scale for each gathered row.
+    pub prepared: DeviceBuffer,
     pub scales: DeviceBuffer,
     pub shared_inner: DeviceBuffer,
     pub shared_results: DeviceBuffer,
@@ -67,7 +66,8 @@ impl Room {
             let spread @ Spread { experts, chosen, .. } = Spread::of(design, op);
             let (gathered, [_, down]) =
                 (spread.gathered_rows(rows), Outline::of_routed(design, op));
-            let (inner, rounds) = (down.treatment.width, down.treatment.output == DataType::Fp8);
+            let inner = down.treatment.width;
+            let prepared = down.treatment.spec().map_or(0, |_| down.treatment.output.bytes());
             let shared = op.shared.as_ref().map_or(0, |[gate, _]| gate.output_width());
             [
                 CHOICE_BYTES * rows * chosen,
@@ -76,7 +76,7 @@ impl Room {
                 8 * (1 + gathered / LEAST_SEGMENT_ROWS),
                 2 * gathered * hidden,
                 2 * gathered * inner,
-                if rounds { gathered * inner } else { 0 },
+                prepared * gathered * inner,
                 4 * gathered,
                 2 * rows * shared,
                 if shared > 0 { 2 * rows * hidden } else { 0 },
@@ -99,7 +99,7 @@ impl Room {
             segments: next(),
             gathered: next(),
             inner: next(),
-            rounded: next(),
+            prepared: next(),
             scales: next(),
             shared_inner: next(),
             shared_results: next(),

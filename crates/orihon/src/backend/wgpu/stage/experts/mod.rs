@@ -20,11 +20,14 @@ impl Design {
         let outputs = room(Held::ExpertOutput, most * chosen, width);
         let shared = room(Held::SharedOutput, most * op.shared.iter().len(), width);
 
-        let [gates, downs] =
-            [0, 1].map(|half| Vec::from_iter(op.routed.iter().map(|own| &own[half])));
-        for (linears, operands, input_sharing) in
-            [(gates, [normed, inner], chosen), (downs, [inner, outputs], 1)]
+        for (product, mut operands, mut input_sharing) in
+            [(0, [normed, inner], chosen), (1, [inner, outputs], 1)]
         {
+            let linears = Vec::from_iter(op.routed.iter().map(|own| &own[product]));
+            if let Some(orders) = op.input_orders(product) {
+                let reordered = self.reorder((operands[0], input_sharing), &orders, chosen);
+                (operands[0], input_sharing) = (reordered, 1);
+            }
             for half in (0..linears[0].epilogue.factors()).rev() {
                 let weights = Vec::from_iter(linears.iter().map(|own| own.weights[half].clone()));
                 let product = Product {
@@ -41,10 +44,16 @@ impl Design {
             }
         }
         if let Some([gate, down]) = &op.shared {
-            let width = gate.output_width();
-            let inner = Operand::new(self.need(Held::ExpertInner, most * width), width);
-            self.apply(gate, [normed, inner]);
-            self.apply(down, [inner, shared]);
+            let size = gate.output_width();
+            let inner = Operand::new(self.need(Held::ExpertInner, most * size), size);
+            for (linear, [ready, output], source, norm) in [
+                (gate, [normed, inner], (self.hidden(), width), Some(&op.norm)),
+                (down, [inner, shared], (inner, size), None),
+            ] {
+                let order = linear.input_order.as_deref();
+                let input = order.map_or(ready, |_| self.normed(Rows::Step, source, (norm, order)));
+                self.apply(linear, [input, output]);
+            }
         }
 
         let call = Call::new("combine", &[include_str!("combine.wgsl")], THREADS)
@@ -63,6 +72,23 @@ impl Design {
             ])
             .bind([("scores", Held::Rows(Buffer::Scores)), ("output", Held::Rows(op.output))]);
         self.launch(call, move |load| [load.rows, width.div_ceil(THREADS), 1]);
+    }
+
+    /// Gives a row for each choice, in its expert's order. `sharing` choices have one input row.
+    fn reorder(
+        &mut self,
+        (input, sharing): (Operand, usize),
+        orders: &[u32],
+        chosen: usize,
+    ) -> Operand {
+        let width = input.stride;
+        let output = self.need(Held::Reordered, self.setting.rows * chosen * width);
+        let call = Call::new("reorder", &[include_str!("reorder.wgsl")], THREADS)
+            .numbers([("width", width), ("chosen", chosen), ("sharing", sharing)])
+            .bind([("choices", Held::Choices), ("orders", self.vector(orders))])
+            .bind([("input", input.held), ("output", output)]);
+        self.launch(call, move |load| [load.rows, width.div_ceil(THREADS), chosen]);
+        Operand::new(output, width)
     }
 
     fn choose(&mut self, Experts { routing, routed, .. }: &Experts) {

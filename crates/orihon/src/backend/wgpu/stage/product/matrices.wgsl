@@ -5,10 +5,7 @@ diagnostic(off, derivative_uniformity);
 // 64 rows by 128 columns, on cooperative matrices of f16. Two units at a time pass through workgroup
 // memory, and each team, which is a subgroup, sums all rows for its own columns.
 //
-// Each input row is scaled by a power of two that brings its peak into f16's range. All threads have
-// the same segment, which naga cannot tell: hence the directive.
-
-var<storage, read> peaks: array<f32>;
+// All threads have the same segment, which naga cannot tell: hence the directive.
 
 const COLUMNS = 128u;
 const DEPTH = 64u;
@@ -20,12 +17,6 @@ const CELLS = SIDE * SIDE;
 var<workgroup> weight_tile: array<f16, DEPTH * WEIGHT_PITCH>;
 var<workgroup> input_tile: array<f16, ROWS * INPUT_PITCH>;
 var<workgroup> results: array<f32, TEAMS * CELLS>;
-
-// It makes the peak less than 2^14.
-fn scale_of(segment: Segment, index: u32) -> f32 {
-    let exponent = bitcast<u32>(peaks[input_row(segment, index)]) >> 23u;
-    return bitcast<f32>((267u - clamp(exponent, 27u, 254u)) << 23u);
-}
 
 @compute @workgroup_size(THREADS)
 fn main(

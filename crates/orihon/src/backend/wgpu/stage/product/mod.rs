@@ -14,6 +14,8 @@ use crate::ops::{Activation, Buffer, Element, Epilogue};
 
 const THREADS: usize = 256;
 const SEGMENTS: &str = include_str!("segments.wgsl");
+const SCALING: &str = include_str!("scaling.wgsl");
+const TILED: &str = include_str!("tiled.wgsl");
 const TILE_COLUMNS: usize = 128;
 /// Up to this many rows for each matrix, streaming the weights again beats a tile that is mostly empty.
 const STREAMED_ROWS: usize = 16;
@@ -161,9 +163,9 @@ impl Design {
 
     pub fn multiply(&mut self, product: Product) {
         let (rows, deterministic) = (product.rows, self.setting.deterministic);
-        let rounds = |piece: &Piece| !product.is_delicate && piece.packing.element != Element::F32;
-        let has_matrices = self.setting.abilities.matrices.is_some() && !deterministic;
-        if has_matrices && product.pieces.iter().any(rounds) {
+        let may_round = self.setting.abilities.f16 && !deterministic && !product.is_delicate;
+        let rounds = |piece: &Piece| may_round && piece.packing.element != Element::F32;
+        if product.pieces.iter().any(rounds) {
             self.find_peaks(&product);
         }
         let biases = self.optional(product.bias.as_deref());
@@ -199,23 +201,27 @@ impl Design {
         });
     }
 
-    fn kernel(&self, piece: &Piece, way: Way, may_round: bool) -> Call<Held> {
+    fn kernel(&self, piece: &Piece, way: Way, rounds: bool) -> Call<Held> {
         // More threads keep more reads in flight, if the rows are long enough to give each a unit.
         let is_wide = self.setting.abilities.wide_groups && piece.packing.columns >= 1024;
         let threads = if is_wide && way != Way::Tiled { 2 * THREADS } else { THREADS };
         let start = |name, files: &[_]| piece.packing.call((name, files, threads), piece.sheet);
-        let call = match (way, self.setting.abilities.matrices.filter(|_| may_round)) {
+        let call = match (way, self.setting.abilities.matrices.filter(|_| rounds)) {
             (Way::Tiled, Some(matrices)) => {
                 let (side, across) = (matrices.side, TILE_COLUMNS / matrices.teams / matrices.side);
                 let types = if side == 8 { MATRICES_OF_8 } else { MATRICES_OF_16 };
-                start("matrices", &[include_str!("matrices.wgsl"), types, SEGMENTS])
+                start("matrices", &[include_str!("matrices.wgsl"), types, SCALING, SEGMENTS])
                     .constant("SIDE", side)
                     .constant("TEAMS", matrices.teams)
                     .constant("ACROSS", across)
                     .constant("SUMS", across * way.rows() / side)
                     .bind([("peaks", Held::Peaks)])
             }
-            (Way::Tiled, None) => start("tiled", &[include_str!("tiled.wgsl"), SEGMENTS]),
+            (Way::Tiled, None) if rounds => {
+                start("tiled in f16", &[TILES_OF_F16, TILED, SCALING, SEGMENTS])
+                    .bind([("peaks", Held::Peaks)])
+            }
+            (Way::Tiled, None) => start("tiled", &[TILES_OF_F32, TILED, SEGMENTS]),
             _ => start("stream", &[include_str!("stream.wgsl"), SEGMENTS]),
         };
         call.constant("ROWS", way.rows())
@@ -261,6 +267,9 @@ impl Design {
     }
 }
 
+const TILES_OF_F16: &str = "enable f16;\nalias Quad = vec4h;\n";
+const TILES_OF_F32: &str =
+    "alias Quad = vec4f;\nfn scale_of(segment: Segment, index: u32) -> f32 { return 1.0; }\n";
 const MATRICES_OF_8: &str = "alias Inputs = coop_mat8x8<f16, A>;\n\
     alias Weights = coop_mat8x8<f16, B>;\nalias Sums = coop_mat8x8<f32, C>;\n";
 const MATRICES_OF_16: &str = "alias Inputs = coop_mat16x16<f16, A>;\n\

@@ -6,16 +6,19 @@
 //! 1. A unit's words, as far as they make vectors of four.
 //! 2. Its other words.
 //! 3. The whole numbers of its groups: for each a scale, and an offset if the format has one.
-//! 4. The 16-bit scale of each block, and its offset.
+//! 4. The 16-bit scale of each block, and its offset; or the f32 scale of each tile of FP8.
 //!
 //! The words of a block format are its low bits and then its high bits. In a plane of `n` bits,
 //! quad `q` is bits `q * n` on of each byte, going on in the next word.
 
+use std::ops::Range;
+
+use crate::Result;
 use crate::backend::wgpu::call::Call;
 use crate::backend::wgpu::shader::type_number;
-use crate::ops::Element;
 use crate::ops::attention::DataType;
 use crate::ops::quant::{Block, Format, Levels, Quant, Specialise};
+use crate::ops::{Element, Tensor};
 
 pub const PANEL_ROWS: usize = 16;
 const UNIT: usize = 32;
@@ -24,6 +27,8 @@ const UNIT: usize = 32;
 pub struct Packing {
     pub element: Element,
     pub columns: usize,
+    /// In FP8, the units that share a scale.
+    tile_units: usize,
 }
 
 const fn factor_bytes(format: &Format) -> usize {
@@ -35,6 +40,22 @@ const fn scale_bytes(format: &Format) -> usize {
 }
 
 impl Packing {
+    /// FP8 is widened only if its tiles cut through units.
+    pub fn of(tensor: &Tensor) -> Self {
+        let Tensor { element, columns, .. } = *tensor;
+        match tensor.fp8_tile() {
+            Some([_, width]) if width >= columns || width.is_multiple_of(UNIT) => {
+                Self { element: Element::Fp8, columns, tile_units: width.div_ceil(UNIT) }
+            }
+            _ => Self { element, columns, tile_units: 0 },
+        }
+    }
+
+    /// In a row.
+    fn tiles(&self) -> usize {
+        if self.element == Element::Fp8 { self.units().div_ceil(self.tile_units) } else { 0 }
+    }
+
     pub fn units(&self) -> usize {
         self.columns.div_ceil(UNIT)
     }
@@ -43,7 +64,8 @@ impl Packing {
     fn ends(&self) -> [usize; 4] {
         let cells = self.units() * PANEL_ROWS;
         let Element::Quant(quant) = self.element else {
-            return [cells * self.element.bytes(UNIT) / 4; 4];
+            let words = cells * self.element.bytes(UNIT) / 4;
+            return [words, words, words, words + self.tiles() * PANEL_ROWS];
         };
         let (format, words) = (quant.format(), quant.format().code_bits());
         let factors = cells * words + cells * factor_bytes(format) / 4;
@@ -72,7 +94,11 @@ impl Packing {
             Element::Quant(quant) => quant.format(),
             Element::F32 => return dense(DataType::F32),
             Element::F16 => return dense(DataType::F16),
-            _ => return dense(DataType::Bf16),
+            Element::Bf16 => return dense(DataType::Bf16),
+            Element::Fp8 => {
+                let places = [("scales_at", scales), ("tile_units", self.tile_units)];
+                return start(include_str!("fp8.wgsl")).numbers(places);
+            }
         };
         let table: [u32; 4] = match format.levels {
             Levels::Table(table) => bytemuck::cast(table),
@@ -95,8 +121,30 @@ impl Packing {
             .numbers([("words_at", words), ("factors_at", factors), ("scales_at", scales)])
     }
 
-    /// Makes whole panels of `stored` rows. What they lack is zeros.
-    pub fn pack(&self, stored: &[u8], packed: &mut Vec<u32>) {
+    /// Makes whole panels of some rows. What they lack is zeros. `stored` is scratch.
+    pub fn read(
+        &self,
+        (tensor, rows): (&Tensor, Range<usize>),
+        stored: &mut Vec<u8>,
+        packed: &mut Vec<u32>,
+    ) -> Result<()> {
+        let ([.., scales_at, panel_words], tiles) = (self.ends(), self.tiles());
+        let mut scales = vec![0.0; rows.len() * tiles];
+        stored.resize(rows.len() * self.element.bytes(self.columns), 0);
+        match self.element {
+            Element::Fp8 => tensor.read_fp8_rows(rows, stored, &mut scales)?,
+            _ => tensor.read_rows(rows, stored)?,
+        }
+        self.pack(stored, packed);
+        for (index, scale) in scales.into_iter().enumerate() {
+            let (row, tile) = (index / tiles, index % tiles);
+            let start = row / PANEL_ROWS * panel_words + scales_at;
+            packed[start + tile * PANEL_ROWS + row % PANEL_ROWS] = scale.to_bits();
+        }
+        Ok(())
+    }
+
+    fn pack(&self, stored: &[u8], packed: &mut Vec<u32>) {
         let (row_bytes, panel_words) = (self.element.bytes(self.columns), self.ends()[3]);
         packed.clear();
         packed.resize((stored.len() / row_bytes).div_ceil(PANEL_ROWS) * panel_words, 0);

@@ -46,7 +46,7 @@ impl Strip {
     }
 
     fn packing(&self) -> Packing {
-        Packing { element: self.tensor.element, columns: self.tensor.columns }
+        Packing::of(&self.tensor)
     }
 
     pub fn cut(&self, rows: usize) -> impl Iterator<Item = Self> {
@@ -96,8 +96,8 @@ impl Design {
     /// Separate matrices of one shape.
     pub fn bank(&mut self, weights: &[Arc<Tensor>]) -> Vec<Piece> {
         let (mut pieces, mut first) = (Vec::new(), 0);
-        for alike in weights.chunk_by(|a, b| a.element == b.element) {
-            let (rows, most) = (alike[0].rows, self.most_rows(Strip::whole(&alike[0]).packing()));
+        for alike in weights.chunk_by(|a, b| Packing::of(a) == Packing::of(b)) {
+            let (rows, most) = (alike[0].rows, self.most_rows(Packing::of(&alike[0])));
             for together in alike.chunks((most / rows.next_multiple_of(PANEL_ROWS)).max(1)) {
                 for Strip { rows, .. } in Strip::whole(&together[0]).cut(most) {
                     let strip = |own| Strip { rows: rows.clone(), ..Strip::whole(own) };
