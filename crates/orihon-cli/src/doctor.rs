@@ -49,7 +49,7 @@ impl Doctor {
         let threads = self.hardware.threads.map(NonZeroUsize::get);
         let device = check_device(self.hardware.device, threads, &mut report)?;
         let rig = Rig::open(self.hardware.device, threads, true)?;
-        check_attention(&rig, "", &mut |name, outcome| {
+        check_attention(&rig, &|_| true, &mut |name, outcome| {
             report(Check { name, outcome: outcome.map_err(|error| error.to_string()) });
         });
         printed?;

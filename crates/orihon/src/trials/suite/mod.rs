@@ -26,6 +26,7 @@ const MAX_WORKERS: usize = 16;
 
 /// Says how close a rig came, or how it failed.
 type Check = Box<dyn Fn(&Rig) -> Result<String> + Send>;
+type Wanted<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 type Report<'a> = &'a mut dyn FnMut(String, Result<String>);
 
 #[derive(Default)]
@@ -41,8 +42,8 @@ impl Trials {
         self.add(name, move |rig| case.check(rig).map_err(|error| describe(&case, error)));
     }
 
-    fn run(self, rig: &Rig, filter: &str, workers: usize, report: Report) {
-        let waiting = Mutex::new(self.0.into_iter().filter(|(name, _)| name.contains(filter)));
+    fn run(self, rig: &Rig, wanted: Wanted, workers: usize, report: Report) {
+        let waiting = Mutex::new(self.0.into_iter().filter(|(name, _)| wanted(name)));
         let (next, (sender, verdicts)) = (|| waiting.lock().ok()?.next(), mpsc::channel());
         let run = |(name, check): (_, Check)| (name, leaving_the_thread_alone(rig, check));
         thread::scope(|scope| {
@@ -54,9 +55,9 @@ impl Trials {
     }
 }
 
-/// Runs the trials whose names contain `filter`, and reports each as it ends. They run on several
+/// Runs the trials whose names are `wanted`, and reports each as it ends. They run on several
 /// threads, since most of a GPU's time goes to compiling their kernels.
-pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
+pub fn check_attention(rig: &Rig, wanted: Wanted, report: Report) {
     let mut trials = Trials::default();
     let of_attention = [plans::add, faults::add, wide::add, fp8::add, latent::add, merges::add];
     for add in of_attention.into_iter().chain([slots::add, blocks::add, training::add]) {
@@ -69,14 +70,14 @@ pub fn check_attention(rig: &Rig, filter: &str, report: Report) {
     let is_beyond_wgpu =
         |name: &str| ["beyond 2^32", "Far", "FP8 products"].iter().any(|part| name.contains(part));
     trials.0.retain(|(name, _)| !(rig.is_wgpu() && is_beyond_wgpu(name)));
-    trials.run(rig, filter, host::cores().min(MAX_WORKERS), report);
+    trials.run(rig, wanted, host::cores().min(MAX_WORKERS), report);
 
     // A capture needs the stream to itself.
     #[cfg(feature = "cuda")]
     if let Some(card) = &rig.card {
         let mut trials = Trials::default();
         graphs::add(&mut trials, card);
-        trials.run(rig, filter, 1, report);
+        trials.run(rig, wanted, 1, report);
     }
 }
 

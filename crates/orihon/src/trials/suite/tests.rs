@@ -5,9 +5,14 @@ use crate::attention::DataType::{Bf16, Bool, F16, F32, Fp8};
 use crate::trials::{Arrangement, Form};
 
 fn passes(rig: &Rig) {
-    let filter = std::env::var("ORIHON_TRIALS").unwrap_or_default();
+    passes_some(rig, |_| true);
+}
+
+fn passes_some(rig: &Rig, by_default: impl Fn(&str) -> bool + Sync) {
+    let filter = std::env::var("ORIHON_TRIALS").ok();
+    let wanted = |name: &str| filter.as_ref().map_or(by_default(name), |own| name.contains(own));
     let (mut count, mut failed) = (0, Vec::new());
-    check_attention(rig, &filter, &mut |name, verdict| {
+    check_attention(rig, &wanted, &mut |name, verdict| {
         count += 1;
         println!("{name}: {verdict:?}");
         failed.extend(verdict.is_err().then_some(name));
@@ -41,10 +46,14 @@ fn cuda_passes_the_trials_without_hoppers_kernels() {
     passes(&Rig::cuda(0, false).unwrap());
 }
 
+/// Software compiles each case's shaders for seconds, so it gets a tenth of the random ones.
 #[test]
+#[cfg(feature = "wgpu")]
 #[ignore = "needs a driver for Vulkan, Metal or DX12"]
 fn wgpu_passes_the_trials() {
-    passes(&Rig::open(crate::Device::Wgpu(0), None, true).unwrap());
+    let is_real = !crate::device::wgpu::Adapter::numbered(0).unwrap().is_software();
+    let wanted = |name: &str| is_real || !name.contains("seed ") || name.ends_with('0');
+    passes_some(&Rig::open(crate::Device::Wgpu(0), None, true).unwrap(), wanted);
 }
 
 #[test]
