@@ -21,6 +21,7 @@ from ray import serve
         ({"args": "--tokenizer 'a"}, "args: No closing quotation"),
         ({"workers": "0..1,2..2"}, "workers: '2..2' is neither auto nor A..B"),
         ({"worker_gpus": 1}, "need workers"),
+        ({"workers": "auto", "worker_gpus": 2}, "one for each GPU"),
         ({"workers": "auto", "gpus": 1}, "use worker_gpus"),
     ],
 )

@@ -1,6 +1,7 @@
 //! A training step's attention, forward and backward, through the adapter and through Burn's own.
 //!
-//! `cargo bench --bench step -- [cpu|cuda|wgpu]`, with that feature. The two take turns.
+//! `cargo bench --bench step -- [cpu|cuda|wgpu] [TYPE] [HEAD_SIZE]`, with that feature. The two take
+//! turns.
 
 use std::error::Error;
 use std::time::Instant;
@@ -37,7 +38,8 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let name = std::env::args().skip(1).find(|word| word != "--bench").unwrap_or("cpu".into());
+    let mut words = std::env::args().skip(1).filter(|word| word != "--bench");
+    let (name, wanted) = (words.next().unwrap_or("cpu".into()), Vec::from_iter(words));
     let (device, dtypes, heads, steps): (_, &[_], _, _) = match name.as_str() {
         "cpu" => (Device::flex(), &[DType::F32], 4, 1),
         #[cfg(feature = "cuda")]
@@ -52,7 +54,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         other => return Err(format!("this build has no device {other}").into()),
     };
     let device = device.autodiff();
-    for (&dtype, size) in dtypes.iter().flat_map(|dtype| [(dtype, 64), (dtype, 128)]) {
+    let mut rows = Vec::from_iter(dtypes.iter().flat_map(|&dtype| [(dtype, 64), (dtype, 128)]));
+    rows.retain(|(dtype, size)| {
+        wanted.iter().all(|word| word == dtype.name() || *word == size.to_string())
+    });
+    if rows.is_empty() {
+        return Err(format!("{name} has no row {}", wanted.join(" ")).into());
+    }
+    for (dtype, size) in rows {
         let shape = [1, heads, LENGTH, size];
         let inputs = [true, true, true, false].map(|is_input| {
             Tensor::random(shape, Distribution::Normal(0.0, 1.0), (&device, dtype))

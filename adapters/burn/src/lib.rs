@@ -30,5 +30,16 @@ pub fn attention(
     options: Options,
 ) -> Result<Tensor<4>> {
     let problem = problem::Problem::new([queries, keys, values], options)?;
-    if is_fused(&problem.device()) { backends::attend(problem) } else { Ok(plain::attend(problem)) }
+    let device = problem.device();
+    if is_fused(&device) {
+        return backends::attend(problem);
+    }
+    static WARNING: std::sync::Once = std::sync::Once::new();
+    WARNING.call_once(|| {
+        log::warn!(
+            "attention is not fused on {device:?}, only on `Device::flex()`, on CUDA, and on \
+             wgpu after `orihon_burn::wgpu_device`"
+        )
+    });
+    Ok(plain::attend(problem))
 }

@@ -82,6 +82,8 @@ class Settings(BaseModel):
             raise ValueError("worker_args, worker_cpus and worker_gpus need workers")
         if self.workers and self.gpus:
             raise ValueError("with workers, replicas hold no layers: use worker_gpus, not gpus")
+        if self.worker_gpus > 1:
+            raise ValueError("a worker has one device: start one for each GPU, with worker_gpus=1")
         return self
 
 

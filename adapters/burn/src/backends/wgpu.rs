@@ -1,6 +1,6 @@
 //! Burn's wgpu backend. It lends its buffers, but gives out its device and queue only as it starts.
 
-use std::sync::{Mutex, Once};
+use std::sync::Mutex;
 
 use burn::backend::DispatchDevice;
 use burn::tensor::Device;
@@ -36,14 +36,7 @@ pub fn wgpu_device((device, setup): (Device, WgpuSetup)) -> Result<Device> {
 }
 
 pub fn is_known(device: &CubeDevice) -> bool {
-    static WARNING: Once = Once::new();
-    let is_known = lock(&DEVICES).iter().any(|(own, _)| own == device);
-    if !is_known {
-        WARNING.call_once(|| {
-            log::warn!("attention is not fused on {device:?}: see `orihon_burn::wgpu_device`")
-        });
-    }
-    is_known
+    lock(&DEVICES).iter().any(|(own, _)| own == device)
 }
 
 pub fn run<const N: usize>(
