@@ -1,6 +1,7 @@
 //! The slices of a program on several devices of one machine, as one stage.
 //!
-//! The engine keeps its accounts of the first device. Each other has a pool that can only refuse.
+//! The engine shares out the first device. Each other has a pool that can only refuse, so those are
+//! asked first.
 
 use std::collections::VecDeque;
 
@@ -55,6 +56,7 @@ impl Split {
         }
         let copies_to_host = parts.iter().any(|part| part.stage.needs().copies_to_host);
         let needs = Needs { layouts, keepings, copies_to_host, ..first.needs().clone() };
+        limits.cache_bytes = limits.cache_bytes.min(needs.cache_bytes(limits.blocks));
         Self { parts, needs, limits, blocks: Counts::NONE, flights: VecDeque::new() }
     }
 
@@ -86,11 +88,20 @@ impl Stage for Split {
 
     fn footprint(&self) -> Footprint {
         let all = || self.parts.iter().map(|part| part.stage.footprint());
+        let (first, further) = (self.parts[0].stage.footprint(), || all().skip(1));
         Footprint {
-            cache_bytes: self.needs.cache_bytes(self.blocks),
+            cache_bytes: match first.parked_bytes {
+                0 => self.needs.cache_bytes(self.blocks),
+                _ => first.cache_bytes,
+            },
+            further_bytes: Some([
+                further().map(|own| own.weight_bytes).sum(),
+                further().map(|own| own.cache_bytes).sum(),
+            ]),
             host_bytes: all().map(|own| own.host_bytes).sum(),
+            parked_bytes: all().map(|own| own.parked_bytes).sum(),
             uncopied_bytes: all().map(|own| own.uncopied_bytes).sum(),
-            ..self.parts[0].stage.footprint()
+            ..first
         }
     }
 
@@ -98,24 +109,19 @@ impl Stage for Split {
         self.parts.iter().any(|part| part.stage.calibrates())
     }
 
-    /// Some parts would park theirs on the host and some not, which the driver could not be told.
-    fn sleeps_with_cache(&self) -> bool {
-        false
-    }
-
     fn claim(&mut self, blocks: Counts) -> Result<()> {
         let claimed =
-            self.parts.iter_mut().try_for_each(|part| part.stage.claim(part.counts(blocks)));
+            self.parts.iter_mut().rev().try_for_each(|part| part.stage.claim(part.counts(blocks)));
         if let Err(error) = claimed {
             self.give_up();
-            return self.resize_cache(Counts::NONE, &[]).and(Err(error));
+            return self.resize_cache(self.blocks, &[]).and(Err(error));
         }
         self.blocks = blocks;
         Ok(())
     }
 
-    fn wake(&mut self, _: bool) -> Result<()> {
-        self.parts.iter_mut().try_for_each(|part| part.stage.wake(false))
+    fn wake(&mut self, hurried: bool) -> Result<()> {
+        self.parts.iter_mut().try_for_each(|part| part.stage.wake(hurried))
     }
 
     fn give_up(&mut self) {
@@ -127,12 +133,17 @@ impl Stage for Split {
     }
 
     fn drop_copy(&mut self, kept: Kept) {
+        let empties = kept == Kept::Cache && self.footprint().parked_bytes > 0;
         self.parts.iter_mut().for_each(|part| part.stage.drop_copy(kept));
+        if empties && let Err(error) = self.resize_cache(Counts::NONE, &[]) {
+            tracing::warn!("{error}");
+        }
     }
 
     fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
         let mut resize = |blocks| {
-            self.parts.iter_mut().try_for_each(|part| {
+            let is_on_device = |part: &&mut Part| part.stage.footprint().parked_bytes == 0;
+            self.parts.iter_mut().rev().filter(is_on_device).try_for_each(|part| {
                 part.stage.resize_cache(part.counts(blocks), &part.moves(moves))
             })
         };

@@ -70,14 +70,14 @@ pub trait Stage: Send {
         false
     }
 
-    /// Otherwise its cache is emptied before it sleeps.
-    fn sleeps_with_cache(&self) -> bool {
-        true
-    }
-
     /// The most cache that other machines have room for.
     fn distant_room(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether it would be much faster on other machines, which giving up and waking would find.
+    fn has_better_place(&self) -> bool {
+        false
     }
 
     /// Takes from the pool all that it needs to be awake with a cache of this many blocks, or
@@ -94,7 +94,7 @@ pub trait Stage: Send {
     /// host, as far as there is room, and gives back the cache too if it was copied.
     fn sleep(&mut self) -> Result<()>;
 
-    /// Frees a copy on the host, if there is one.
+    /// Frees a copy on the host, if there is one. A cache that is partly there goes whole.
     fn drop_copy(&mut self, _: Kept) {}
 
     /// Moves blocks, and then keeps memory behind the first `blocks` of each group and no others.
@@ -131,6 +131,8 @@ pub struct Footprint {
     /// On the device, whoever holds them.
     pub weight_bytes: usize,
     pub cache_bytes: usize,
+    /// Its weights and its cache on the devices after the first, if it is split.
+    pub further_bytes: Option<[usize; 2]>,
     /// Its buffers and its share of the weights, which sleep gives back.
     pub awake_bytes: usize,
     /// The buffers and weights that waking takes.
@@ -189,6 +191,7 @@ impl Footprint {
             weight_sets: [Some((weights.start, needs.weight_bytes)), None],
             weight_bytes,
             cache_bytes,
+            further_bytes: None,
             awake_bytes,
             missing_bytes,
             host_bytes,

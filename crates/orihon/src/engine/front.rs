@@ -2,7 +2,7 @@
 
 use super::handle::UNBOUNDED_BYTES;
 use super::placing::Placed;
-use super::{Engine, ModelBuilder};
+use super::{Engine, ModelBuilder, Speculation};
 use crate::Result;
 use crate::backend::StageOptions;
 use crate::checkpoint::Checkpoint;
@@ -15,16 +15,20 @@ impl ModelBuilder {
         self.swarm.is_some()
     }
 
-    /// On the swarm if there is one, and otherwise on the engine's devices.
-    pub(super) fn place(
+    /// `None` if it has no swarm.
+    pub(super) fn place_on_swarm(
         &self,
         engine: &Engine,
         checkpoint: &Checkpoint,
         program: &Program,
         options: &StageOptions,
         vocabulary: usize,
-    ) -> Result<Placed> {
-        let Some(swarm) = &self.swarm else { return engine.place(program, options) };
+    ) -> Result<Option<Placed>> {
+        let Some(swarm) = &self.swarm else { return Ok(None) };
+        require!(
+            !matches!(self.speculation, Some(Speculation::Draft(_))),
+            "a front holds no layers, so it cannot have a draft model; it can guess by `ngram`"
+        );
         require!(
             self.kv_type.is_none() && !self.deterministic,
             "the cache's type and determinism are settings of the workers, and not of their front"
@@ -33,14 +37,14 @@ impl ModelBuilder {
         let identity = self.identity(checkpoint, program, vocabulary)?;
         let options = StageOptions { memory_limit: UNBOUNDED_BYTES, ..options.clone() };
         let chain = Chain::new(swarm, identity, program, &options)?;
-        Ok(Placed {
+        Ok(Some(Placed {
             outage: Some(Box::new(chain.outage())),
             stage: Box::new(chain),
             driver: engine.distant_driver()?,
             device: "the workers of a swarm".into(),
             weight_bytes: 0,
-            is_whole: false,
-        })
+            least_further: Vec::new(),
+        }))
     }
 
     pub(super) fn identity(

@@ -30,12 +30,21 @@ pub struct Engine {
     pub(super) host_pool: Pool,
     pub(super) ceiling: Arc<Ceiling>,
     pub(super) driver: Arc<Driver>,
-    /// The devices after the first, each with its pool.
-    pub(super) further: Vec<(Arc<dyn Backend>, Pool)>,
+    pub(super) further: Vec<Further>,
     /// Whether those are only for a model that the first cannot hold.
     pub(super) spills: bool,
     /// For a cache, and for sleep.
     idle_times: [Duration; 2],
+}
+
+/// A device after the first.
+#[derive(Clone)]
+pub(super) struct Further {
+    pub backend: Arc<dyn Backend>,
+    pub pool: Pool,
+    pub ceiling: Arc<Ceiling>,
+    /// It only counts what the pinned models never give up there.
+    pub pinned: Pool,
 }
 
 /// Starts an [`Engine`]. Made by [`Engine::builder`].
@@ -64,9 +73,18 @@ impl Engine {
         model.open_in(self)
     }
 
-    /// What all models take together. It waits for the step that is running.
+    /// What all models take together, on all devices. It waits for the step that is running.
     pub fn memory(&self) -> Result<MemoryUse> {
-        self.driver.memory()
+        let mut report = self.driver.memory()?;
+        for own in self.further.iter().filter(|own| !Arc::ptr_eq(&own.ceiling, &self.ceiling)) {
+            let committed = own.pool.statistics().committed_bytes();
+            // Its free memory is the first device's too, or is only a last resort.
+            let adds_no_room = self.backend.shares_the_host() || (self.spills && committed == 0);
+            let limit = if adds_no_room { committed } else { own.ceiling.bytes() };
+            report.limit_bytes = report.limit_bytes.saturating_add(limit);
+            report.committed_bytes += committed;
+        }
+        Ok(report)
     }
 
     /// The fault of the device that has stopped the engine for good, if there was one. All running
@@ -84,6 +102,7 @@ impl Engine {
             pool: Pool::new(Device::Cpu, UNBOUNDED_BYTES)?,
             host_pool: Pool::new(Device::Cpu, 0)?,
             ceiling: Ceiling::fixed(UNBOUNDED_BYTES).into(),
+            further: Vec::new(),
             shares_the_host: false,
             prefix_cost: 1.0,
             cache_idle,
@@ -101,7 +120,7 @@ impl EngineBuilder {
     }
 
     /// Splits each model's layers over these, in order: over GPUs by their memory, and onto a CPU
-    /// at the end as few as can be. The memory limit and the reports are of the first.
+    /// at the end as few as can be.
     pub fn devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
         let devices = Vec::from_iter(devices);
         Self { devices: if devices == [Device::Auto] { Vec::new() } else { devices }, ..self }
@@ -114,13 +133,15 @@ impl EngineBuilder {
     }
 
     /// The most memory for the weights, working buffers and caches of all models. The default
-    /// follows what is free on the device.
+    /// follows what is free on the device. With several GPUs it holds on each.
     pub fn memory_limit(self, bytes: usize) -> Self {
         Self { memory_limit: Some(bytes), ..self }
     }
 
     /// The most host memory for the models that sleep outside a GPU. The default is half of what
     /// is free. Beyond it, the coldest are read from their files again. On the CPU all are.
+    ///
+    /// Layers that a GPU leaves to the CPU come out of it first, and if it is set, stay within it.
     pub fn host_memory(self, bytes: usize) -> Self {
         Self { host_memory: Some(bytes), ..self }
     }
@@ -140,11 +161,7 @@ impl EngineBuilder {
     pub(super) fn open_first(&self) -> Result<(Arc<dyn Backend>, Ceiling)> {
         let first = self.devices.first().copied().unwrap_or_default();
         let backend: Arc<dyn Backend> = backend::open(first, self.threads)?.into();
-        let ceiling = match self.memory_limit {
-            Some(bytes) => Ceiling::fixed(bytes),
-            None => Ceiling::following(backend.clone())?,
-        };
-        Ok((backend, ceiling))
+        Ceiling::new(self.memory_limit, &backend).map(|ceiling| (backend, ceiling))
     }
 
     pub(super) fn has_one_device(&self) -> bool {
@@ -160,26 +177,41 @@ impl EngineBuilder {
             "the CPU has to come after the GPUs"
         );
         let (backend, ceiling) = self.open_first()?;
-        let (ceiling, spills) =
-            (Arc::new(ceiling), devices.is_empty() && backend.device() != Device::Cpu);
+        let (ceiling, first, is_unified) =
+            (Arc::new(ceiling), backend.device(), backend.shares_the_host());
+        let pool = Pool::for_stages(first, ceiling.bytes())?;
+        // Where the GPU's memory is the host's, a given limit is of both, and the CPU adds nothing.
+        let has_one_budget = is_unified && ceiling.is_fixed();
+        let spills = devices.is_empty() && first != Device::Cpu && !has_one_budget;
         let open = |device| {
             let backend: Arc<dyn Backend> = backend::open(device, self.threads)?.into();
-            let pool = Pool::for_stages(device, Ceiling::following(backend.clone())?.bytes())?;
-            Ok((backend, pool))
+            let pinned = Pool::new(Device::Cpu, UNBOUNDED_BYTES)?;
+            if device == Device::Cpu && has_one_budget {
+                let (pool, ceiling) = (pool.on_the_host(), ceiling.clone());
+                return Ok(Further { backend, pool, ceiling, pinned });
+            }
+            let limit = if device == Device::Cpu { self.host_memory } else { self.memory_limit };
+            let ceiling = Arc::new(Ceiling::new(limit, &backend)?);
+            Ok(Further {
+                backend,
+                pool: Pool::for_stages(device, ceiling.bytes())?,
+                ceiling,
+                pinned,
+            })
         };
         let further =
             devices.iter().skip(1).copied().chain(spills.then_some(Device::Cpu)).map(open);
-        let further = further.collect::<Result<_>>()?;
+        let further = further.collect::<Result<Vec<_>>>()?;
         let idle_times =
             [self.cache_idle.unwrap_or(CACHE_IDLE), self.sleep_idle.unwrap_or(SLEEP_IDLE)];
-        let pool = Pool::for_stages(backend.device(), ceiling.bytes())?;
         let host_memory = self.host_memory.unwrap_or_else(|| host::available_bytes() / 2);
         let host_pool = Pool::new(Device::Cpu, host_memory)?;
         let driver = Driver::start(Commons {
             pool: pool.clone(),
             host_pool: host_pool.clone(),
             ceiling: ceiling.clone(),
-            shares_the_host: backend.shares_the_host() && self.memory_limit.is_none(),
+            further: further.iter().map(|own| (own.pool.clone(), own.ceiling.clone())).collect(),
+            shares_the_host: is_unified && self.memory_limit.is_none(),
             prefix_cost: backend.prefix_cost(),
             cache_idle: idle_times[0],
             sleep_idle: idle_times[1],

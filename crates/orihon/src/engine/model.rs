@@ -13,6 +13,7 @@ use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
 use crate::checkpoint::{GenerationDefaults, Sentences};
 use crate::error::require;
 use crate::grammar::{Demands, Grammars, Place};
+use crate::memory::Charge;
 use crate::ops::{Manner, random};
 use crate::schedule::Job;
 use crate::text::markup::Expected;
@@ -40,6 +41,7 @@ pub(super) struct Loaded {
     pub sentences: Sentences,
     pub seat: Seat,
     pub outage: Option<Outage>,
+    pub _pins: Vec<Charge>,
 }
 
 impl Model {

@@ -9,8 +9,8 @@ use super::model::{Loaded, Model};
 use super::placing::Placed;
 use super::request::within;
 use super::{
-    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, Speculation,
-    Task, calibration, speculation,
+    Engine, EngineBuilder, KvType, ModelBuilder, ModelInfo, Quantization, Request, Task,
+    calibration, speculation,
 };
 use crate::backend::{Backend, StageOptions};
 use crate::bytes::Bytes;
@@ -29,8 +29,7 @@ impl ModelBuilder {
             return Err(Error::invalid(cause));
         }
         Request::check_defaults(&self.defaults)?;
-        let backend = &engine.backend;
-        self.check_cache_type(&**backend)?;
+        self.check_cache_type(&*engine.backend)?;
         let checkpoint = self.open(self.fetch(self.is_front()))?;
         let architecture = self.architecture(&checkpoint, self.is_front().then_some(0..0))?;
         let task = Task::of(&architecture);
@@ -70,13 +69,13 @@ impl ModelBuilder {
                 Error::invalid(format!("{} cannot speculate: {cause}", self.name))
             })?;
         }
-        let Placed { stage, driver, device, weight_bytes, is_whole, outage } =
-            self.place(engine, &checkpoint, &program, &options, vocabulary)?;
-        require!(
-            is_whole || !matches!(self.speculation, Some(Speculation::Draft(_))),
-            "a model that is split cannot have a draft model, though it can guess by `ngram`"
-        );
-        let stage = self.with_draft(stage, &**backend, &options, &tokenizer, vocabulary)?;
+        #[cfg(feature = "swarm")]
+        let distant = self.place_on_swarm(engine, &checkpoint, &program, &options, vocabulary)?;
+        #[cfg(not(feature = "swarm"))]
+        let distant = None;
+        let nearby = || self.place_with_draft(engine, &program, &options, &tokenizer, vocabulary);
+        let Placed { stage, driver, device, weight_bytes, outage, least_further } =
+            distant.map_or_else(nearby, Ok)?;
         let (limits, needs) = (stage.limits(), stage.needs().clone());
         let kv_type = KvType(stage.footprint().kv_type);
         let calibrate = || calibration::step(limits, &needs.keepings, &tokenizer, vocabulary);
@@ -85,6 +84,7 @@ impl ModelBuilder {
         let guessing = self.speculation.as_ref().map(|kind| kind.guessing(limits));
         let terms = Terms { name, floor_bytes, pinned, guessing, calibration };
         let seat = driver.seat(stage, terms)?;
+        let _pins = engine.pin_further(if pinned { &least_further } else { &[] })?;
 
         let defaults = self.defaults.or(checkpoint.generation().clone());
         let info = ModelInfo {
@@ -122,24 +122,13 @@ impl ModelBuilder {
             sentences,
             seat,
             outage,
+            _pins,
         }))
     }
 
     #[cfg(not(feature = "swarm"))]
     fn is_front(&self) -> bool {
         false
-    }
-
-    #[cfg(not(feature = "swarm"))]
-    fn place(
-        &self,
-        engine: &Engine,
-        _: &Checkpoint,
-        program: &Program,
-        options: &StageOptions,
-        _: usize,
-    ) -> Result<Placed> {
-        engine.place(program, options)
     }
 
     pub(super) fn check_cache_type(&self, backend: &dyn Backend) -> Result<()> {

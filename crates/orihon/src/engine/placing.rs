@@ -7,14 +7,18 @@ use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::Engine;
 use super::driver::Driver;
+use super::handle::Further;
 use crate::backend::{Backend, Part, Split, Stage, StageOptions};
 use crate::bytes::Bytes;
 use crate::error::require;
-use crate::ops::{Program, Slice};
+use crate::memory::Charge;
+use crate::ops::{Limits, Program, Slice};
 use crate::{Device, Error, ErrorKind, Result};
 
 /// A device takes no more layers than leave it the cache for this many tokens.
 const LEAST_CONTEXT: usize = 8192;
+/// A GPU that leaves a model less context than this counts as too small for it.
+const USABLE_CONTEXT: usize = 2048;
 
 /// Why a model's workers cannot answer now, if they cannot.
 pub type Outage = Box<dyn Fn() -> Option<Error> + Send + Sync>;
@@ -25,8 +29,9 @@ pub struct Placed {
     pub driver: Arc<Driver>,
     pub device: String,
     pub weight_bytes: usize,
-    pub is_whole: bool,
     pub outage: Option<Outage>,
+    /// What it holds for good on each further device, if it is pinned.
+    pub least_further: Vec<usize>,
 }
 
 /// A device, and the terms on which a stage is made there.
@@ -69,30 +74,58 @@ impl Site<'_> {
 }
 
 impl Engine {
-    pub(super) fn place(&self, program: &Program, options: &StageOptions) -> Result<Placed> {
-        let whole = (self.further.is_empty() || self.spills)
-            .then(|| self.backend.prepare(program, options));
-        match whole {
-            None => self.split(program, options),
-            Some(Err(error)) if self.spills && error.kind() == ErrorKind::OutOfMemory => {
-                self.split(program, options).map_err(|_| error)
-            }
-            Some(stage) => stage.map(|stage| Placed {
-                weight_bytes: stage.needs().weight_bytes,
-                stage,
-                driver: self.driver.clone(),
-                device: self.backend.describe(),
-                is_whole: true,
-                outage: None,
-            }),
+    /// A split leaves room on the first device for the `draft`.
+    pub(super) fn place(
+        &self,
+        program: &Program,
+        options: &StageOptions,
+        draft: Option<&dyn Stage>,
+    ) -> Result<Placed> {
+        let beside = draft.map_or(0, |draft| bytes_for(draft, LEAST_CONTEXT));
+        let memory_limit = options.memory_limit.saturating_sub(beside);
+        let split = || self.split(program, &StageOptions { memory_limit, ..options.clone() });
+        if !self.further.is_empty() && !self.spills {
+            return split();
         }
+        let whole = self.backend.prepare(program, options);
+        let is_cramped = match &whole {
+            Ok(stage) => {
+                let limits @ Limits { cache_bytes, .. } = stage.limits();
+                let context =
+                    stage.needs().context_within(cache_bytes.saturating_sub(beside), limits);
+                context < options.context.min(USABLE_CONTEXT) && cache_bytes < options.cache_cap
+            }
+            Err(error) => error.kind() == ErrorKind::OutOfMemory,
+        };
+        if self.spills
+            && is_cramped
+            && let Ok(placed) = split()
+        {
+            tracing::warn!("the model is too large for the GPU, so it takes {}", placed.device);
+            return Ok(placed);
+        }
+        whole.map(|stage| Placed {
+            weight_bytes: stage.needs().weight_bytes,
+            stage,
+            driver: self.driver.clone(),
+            device: self.backend.describe(),
+            outage: None,
+            least_further: Vec::new(),
+        })
+    }
+
+    /// Keeps later models from counting on these bytes of each further device.
+    pub(super) fn pin_further(&self, least: &[usize]) -> Result<Vec<Charge>> {
+        let pin = |(own, &bytes): (&Further, _)| own.pinned.client(0, usize::MAX)?.charge(bytes);
+        self.further.iter().zip(least).map(pin).collect()
     }
 
     fn split(&self, program: &Program, options: &StageOptions) -> Result<Placed> {
         let mut sites = vec![Site { backend: &*self.backend, options: options.clone() }];
-        for (backend, pool) in &self.further {
+        for Further { backend, pool, ceiling, pinned } in &self.further {
             let StageOptions { kv_type, context, deterministic, .. } = *options;
-            let own = StageOptions::within(pool, &self.host_pool, pool.statistics().limit_bytes())?;
+            let limit = ceiling.highest().saturating_sub(pinned.statistics().committed_bytes());
+            let own = StageOptions::within(pool, &self.host_pool, limit)?;
             sites.push(Site {
                 backend: &**backend,
                 options: StageOptions { kv_type, context, deterministic, ..own },
@@ -114,10 +147,8 @@ impl Engine {
         }
         let (device, weights) =
             (places.join(", and "), parts.iter().map(|part| part.stage.needs().weight_bytes));
-        if self.spills {
-            tracing::warn!("the model is too large for the GPU, so it takes {device}");
-        }
         let weight_bytes = weights.sum();
+        let least_further = parts[1..].iter().map(|part| bytes_for(&*part.stage, 1)).collect();
         // A CPU behind GPUs sets the pace, and would read its weights once for each step in flight.
         let is_cpu = sites.last().is_some_and(Site::is_cpu);
         let depth = sites.iter().filter(|site| site.is_cpu() == is_cpu).count();
@@ -127,8 +158,15 @@ impl Engine {
             return Err(Error::out_of_memory(format!("there is no room for a cache on {device}")));
         }
         let (stage, driver) = (Box::new(stage), self.driver.clone());
-        Ok(Placed { stage, driver, device, weight_bytes, is_whole: false, outage: None })
+        Ok(Placed { stage, driver, device, weight_bytes, outage: None, least_further })
     }
+}
+
+/// To be awake with a cache for this many tokens.
+fn bytes_for(stage: &dyn Stage, tokens: usize) -> usize {
+    let (needs, limits) = (stage.needs(), stage.limits());
+    let blocks = needs.evenly(limits.context.min(tokens).div_ceil(limits.block_tokens));
+    needs.weight_bytes + needs.buffer_bytes + needs.cache_bytes(blocks)
 }
 
 fn spans(program: &Program, sites: &[Site]) -> Result<Vec<Range<usize>>> {
@@ -159,4 +197,33 @@ fn spans(program: &Program, sites: &[Site]) -> Result<Vec<Range<usize>>> {
     }
     spans.push(start..layers);
     Ok(spans)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkpoint::scratch::open;
+    use crate::testing::fixture;
+
+    #[test]
+    fn layers_spill_only_if_the_first_device_lacks_room_for_the_weights_or_a_usable_context() {
+        let mut engine = Engine::builder().devices([Device::Cpu; 2]).threads(1).build().unwrap();
+        engine.spills = true;
+        let mut program = crate::model::build(&open(fixture("llama")).unwrap()).unwrap().program;
+        program.groups[0].kv_heads *= 16;
+        let options = |limit| StageOptions {
+            context: 4096,
+            ..StageOptions::within(&engine.pool, &engine.host_pool, limit).unwrap()
+        };
+        let whole = engine.backend.prepare(&program, &options(1 << 30)).unwrap();
+        let is_split = |limit| {
+            let placed = engine.place(&program, &options(limit), None).unwrap();
+            placed.device.contains("for layers 0..1")
+        };
+        let limits =
+            [bytes_for(&*whole, 2048), bytes_for(&*whole, 1024), bytes_for(&*whole, 1) - 1];
+        assert_eq!(limits.map(is_split), [false, true, true]);
+        let _pins = engine.pin_further(&[engine.further[0].ceiling.highest() * 2]).unwrap();
+        assert!(!is_split(limits[1]), "the pinned models' memory was promised again");
+    }
 }

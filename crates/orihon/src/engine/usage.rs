@@ -40,7 +40,7 @@ impl MemoryUse {
         self.limit_bytes
     }
 
-    /// Weights, working buffers and caches on the device.
+    /// Weights, working buffers and caches on the devices.
     pub fn committed_bytes(&self) -> usize {
         self.committed_bytes
     }
@@ -57,12 +57,12 @@ impl ModelMemory {
         self.awake
     }
 
-    /// Its weights on the device.
+    /// Its weights on the devices.
     pub fn weight_bytes(&self) -> usize {
         self.weight_bytes
     }
 
-    /// Its cache on the device.
+    /// Its cache on the devices.
     pub fn cache_bytes(&self) -> usize {
         self.cache_bytes
     }

@@ -21,7 +21,7 @@ struct Shared {
     device: Device,
     space: Box<dyn AddressSpace>,
     /// Never locked during a call to the device.
-    ledger: Mutex<Ledger>,
+    ledger: Arc<Mutex<Ledger>>,
 }
 
 impl Pool {
@@ -62,6 +62,13 @@ impl Pool {
             Device::Wgpu(_) => Ok(Self::over(device, Box::new(Tally), limit)),
             _ => Self::new(device, limit),
         }
+    }
+
+    /// Host memory under this pool's limit, and in its statistics.
+    #[cfg(feature = "engine")]
+    pub(crate) fn on_the_host(&self) -> Self {
+        let (space, ledger) = (Box::new(host::HostSpace), self.0.ledger.clone());
+        Self(Arc::new(Shared { device: Device::Cpu, space, ledger }))
     }
 
     /// A pool in your own `CUcontext`.
@@ -110,7 +117,7 @@ impl Pool {
     }
 
     pub(super) fn over(device: Device, space: Box<dyn AddressSpace>, limit: usize) -> Self {
-        Self(Arc::new(Shared { device, space, ledger: Mutex::new(Ledger::new(limit)) }))
+        Self(Arc::new(Shared { device, space, ledger: Mutex::new(Ledger::new(limit)).into() }))
     }
 
     pub(super) fn space(&self) -> &dyn AddressSpace {

@@ -1,7 +1,8 @@
 //! Workers that cover a model, as one stage.
 //!
 //! It chooses its workers when it wakes. If one is lost it gives up all, and the engine wakes it
-//! again. Those before the lost one would have to compute everything again in any case.
+//! again. Those before the lost one would have to compute everything again in any case. It also
+//! gives them up for much faster ones, while it is idle.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -28,6 +29,8 @@ const STUCK: Duration = Duration::from_secs(120);
 /// More would keep a link busy for long, and make the workers' shares of the time uneven.
 const MAX_STEP_ROWS: usize = 512;
 const MAX_STEPS_IN_FLIGHT: usize = 16;
+/// Moving loses the prefixes, so it has to save a third of a token's time, and more than jitter.
+const LEAST_SAVING: Duration = Duration::from_millis(5);
 /// In blocks.
 const LEAST_GROWTH: usize = 32;
 
@@ -78,7 +81,7 @@ impl Wanted {
                 && identity == self.identity
                 && offer.step_rows.min(offer.step_entries) > 0
             {
-                spans.push((layers, offer.step_time.saturating_add(known.round_trip)));
+                spans.push((layers, known.token_time()));
                 workers.push((known, offer));
             }
         }
@@ -336,6 +339,7 @@ impl Stage for Chain {
             weight_sets: [None; 2],
             weight_bytes,
             cache_bytes: self.needs.cache_bytes(self.blocks),
+            further_bytes: None,
             awake_bytes,
             missing_bytes,
             host_bytes,
@@ -354,6 +358,17 @@ impl Stage for Chain {
         }
         let route = self.wanted.route(&self.node.shared.directory);
         route.map_or(usize::MAX, |route| self.sized_for(&route).1)
+    }
+
+    fn has_better_place(&self) -> bool {
+        let directory = &self.node.shared.directory;
+        let Ok(route) = self.wanted.route(directory) else { return false };
+        let is_linked = |known: &Known| self.links.iter().any(|own| own.worker.peer == known.peer);
+        let total = |sum: Duration, known: Known| sum.saturating_add(known.token_time());
+        let now = directory.workers().into_iter().filter(is_linked).fold(Duration::ZERO, total);
+        let has_room = self.sized_for(&route).1 >= self.room;
+        let best = route.into_iter().map(|(known, _)| known).fold(Duration::ZERO, total);
+        has_room && now.saturating_sub(best) > LEAST_SAVING.max(now / 3)
     }
 
     fn claim(&mut self, blocks: Counts) -> Result<()> {

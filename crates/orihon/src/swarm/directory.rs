@@ -42,6 +42,14 @@ pub struct Known {
     pub alive: watch::Receiver<()>,
 }
 
+impl Known {
+    /// What it adds to each token of one stream.
+    pub fn token_time(&self) -> Duration {
+        let offer = self.card.as_ref().and_then(|card| card.offer);
+        offer.map_or(Duration::MAX, |offer| offer.step_time.saturating_add(self.round_trip))
+    }
+}
+
 impl Directory {
     pub fn workers(&self) -> Vec<Known> {
         lock(&self.0).workers.values().cloned().collect()

@@ -9,6 +9,7 @@ use futures_util::AsyncWriteExt;
 use proptest::prelude::*;
 
 use super::directory::Known;
+use super::host::Order;
 use super::link::Link;
 use super::wire::{Frame, Reply, Request};
 use super::*;
@@ -169,6 +170,28 @@ fn with_no_spare_a_request_ends_in_an_error_that_names_the_layers() {
         error.kind() == ErrorKind::Unavailable && error.to_string().contains("layers 0..2"),
         "{error}"
     );
+}
+
+#[test]
+fn an_idle_front_moves_to_a_much_faster_worker_that_joins() {
+    let (_original, elsewhere) = worker();
+    let mut card = caller(&elsewhere).1.card.unwrap();
+    let offer = card.offer.as_mut().unwrap();
+    (offer.step_time, offer.cache_tokens) = (PATIENCE, offer.context);
+    let (swarm, (orders, inbox)) = (Swarm::new(SwarmKey::generate().unwrap()), orders());
+    let slow = Node::worker(&swarm, ([127, 0, 0, 1], 0).into(), orders).unwrap();
+    slow.announce(card);
+    let swarm = swarm.peer(slow.address.unwrap().to_string());
+    let until_left = std::thread::spawn(move || {
+        while let Order::Frame(_, _, reply) = inbox.recv_timeout(PATIENCE).unwrap() {
+            reply.send(Reply::Resized).unwrap();
+        }
+    });
+    let model = tiny(swarm.clone()).load().unwrap();
+    let fast = Worker::start(tiny(swarm), Some(0..2), ([127, 0, 0, 1], 0).into()).unwrap();
+    until_left.join().unwrap();
+    let answer = model.generate(&crate::Request::tokens([1]).max_tokens(2)).unwrap();
+    assert!(answer.into_iter().all(|event| event.is_ok()) && fast.cache_bytes() > 0);
 }
 
 proptest! {

@@ -9,7 +9,7 @@ use orihon::{
     Texts, Worker, internal,
 };
 
-use crate::split::{FAMILIES, crowd};
+use crate::split::{FAMILIES, cached_tokens, crowd};
 use crate::{Whole, edited, exactly, named, on_cpu, prompt};
 
 /// Each worker knows only the one before it, and a front only the last.
@@ -78,11 +78,7 @@ fn a_chain_gives_the_bits_of_one_process_to_two_fronts_at_once_and_from_its_cach
                         [expected.clone(), expected.clone()],
                         "{name}"
                     );
-                    assert!(
-                        Whole::of(&front, &exactly(prompt(1, 184), 1)).summary.cached_tokens()
-                            >= 128,
-                        "{name}"
-                    );
+                    assert!(cached_tokens(&front) >= 128, "{name}");
                 });
             }
         });
@@ -100,6 +96,8 @@ fn constraints_guesses_and_embeddings_pass_through_a_chain() {
     let guessed = Whole::of(&rig.front().speculate(Speculation::Ngram).load().unwrap(), &request);
     assert!(guessed.summary.guessed_tokens() > 0 && guessed.text().starts_with("ababab"));
     assert_eq!(guessed.tokens, Whole::of(&rig.alone(), &request).tokens);
+    let drafted = rig.front().speculate(Speculation::Draft("random:tiny".into())).load();
+    assert!(drafted.unwrap_err().to_string().contains("a front holds no layers"));
     let rig = Rig::halves("bert");
     let embed = |model: Model| {
         Vec::from_iter(model.embed(&Texts::new(["a cat", "the dog"])).unwrap().map(Result::unwrap))
@@ -258,4 +256,34 @@ fn a_worker_takes_the_layers_that_are_missing() {
     rig.add(None, |model| model);
     assert_eq!(rig.workers[1].layers(), 1..layers);
     eventually("the chain is whole", || front.fault().is_none());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn cuda_workers_give_the_bits_of_one_process_and_outlive_a_death() {
+    check_workers_on(&FAMILIES, Device::Cuda(0));
+}
+
+#[test]
+#[ignore = "needs a driver for Vulkan, Metal or DX12"]
+fn wgpu_workers_give_the_bits_of_one_process_and_outlive_a_death() {
+    check_workers_on(&["qwen3_5_moe"], Device::Wgpu(0));
+}
+
+fn check_workers_on(families: &[&str], gpu: Device) {
+    let on_gpu = |model: ModelBuilder| model.device(gpu).deterministic(true);
+    let request = exactly(prompt(2, 90), 150).seed(3).logprobs(1);
+    for name in families {
+        let (mut rig, layers) =
+            (Rig::new(name, &[]), internal::describe(&named(name)).unwrap().layers);
+        [0..1, 1..layers].into_iter().for_each(|span| rig.add(Some(span), on_gpu));
+        let front = rig.front().load().unwrap();
+        let unbroken = Whole::of(&on_gpu(named(name)).load().unwrap(), &request).tokens;
+        assert_eq!(Whole::of(&front, &request).tokens, unbroken, "{name}");
+        rig.add(Some(0..1), on_gpu);
+        let mut answer = front.generate(&request).unwrap();
+        answer.nth(9).unwrap().unwrap();
+        rig.workers.remove(0);
+        assert_eq!(Whole::read(answer).tokens, unbroken[10..], "{name}");
+    }
 }

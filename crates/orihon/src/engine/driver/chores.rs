@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::room::Claim;
-use super::tenant::State;
+use super::tenant::{State, Tenant};
 use super::worker::Worker;
 use crate::backend::{Backend, Kept};
 use crate::device::host;
 use crate::engine::MemoryUse;
-use crate::{ErrorKind, Result};
+use crate::{Device, ErrorKind, Result};
 
 pub const TICK: Duration = Duration::from_millis(500);
 /// Empty blocks are kept this long after the cache last grew, as it may well grow again.
@@ -29,11 +29,15 @@ impl Ceiling {
         Self { bytes: bytes.into(), highest: bytes.into(), follows: None }
     }
 
-    pub fn following(backend: Arc<dyn Backend>) -> Result<Self> {
+    /// With no `limit`, it follows what is free.
+    pub fn new(limit: Option<usize>, backend: &Arc<dyn Backend>) -> Result<Self> {
+        if let Some(bytes) = limit {
+            return Ok(Self::fixed(bytes));
+        }
         let free = backend.free_bytes()?;
         // Graphs, tokenizers, requests and a desktop need some room too.
         let margin = (free / 20).max((384 << 20).min(free / 4));
-        Ok(Self { follows: Some((backend, margin)), ..Self::fixed(free - margin) })
+        Ok(Self { follows: Some((backend.clone(), margin)), ..Self::fixed(free - margin) })
     }
 
     pub fn bytes(&self) -> usize {
@@ -61,12 +65,14 @@ impl Ceiling {
 
 impl Worker {
     /// Turns a device's refusal into false. It had less than the accounts said, so until the next
-    /// tick the pool grants only what others give up.
-    pub fn granted(&mut self, outcome: Result<()>) -> Result<bool> {
+    /// tick the pool grants only what others give up. That would not help a model that `is_split`.
+    pub fn granted(&mut self, outcome: Result<()>, is_split: bool) -> Result<bool> {
         match outcome {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 tracing::debug!("{error}");
-                self.commons.pool.set_limit(self.commons.pool.statistics().committed_bytes());
+                if !is_split {
+                    self.commons.pool.set_limit(self.commons.pool.statistics().committed_bytes());
+                }
                 Ok(false)
             }
             other => other.map(|()| true),
@@ -128,6 +134,7 @@ impl Worker {
         // A model on its way has pages that the accounts and the system count differently.
         if self.tenants.iter().all(|tenant| tenant.stage.is_some()) {
             self.commons.ceiling.update(self.commons.pool.statistics().committed_bytes())?;
+            self.follow_further_devices()?;
         }
         self.commons.pool.set_limit(self.commons.ceiling.bytes());
         self.update_allowances();
@@ -135,12 +142,27 @@ impl Worker {
         for index in 0..self.tenants.len() {
             self.give_back(index)?;
         }
-        let is_quiet = |t: &super::Tenant| !t.has_work() && t.used_at.elapsed() >= SLACK_TIME;
+        let is_quiet = |t: &Tenant| !t.has_work() && t.used_at.elapsed() >= SLACK_TIME;
         let committed = self.commons.pool.statistics().committed_bytes();
         let state = (self.tenants.iter().map(|tenant| tenant.used_at).max(), committed);
         if self.tenants.iter().all(is_quiet) && self.trimmed.replace(state) != Some(state) {
             host::trim_heap();
         }
+        Ok(())
+    }
+
+    /// Sleepers' copies get what the layers on the CPU leave of the host.
+    fn follow_further_devices(&self) -> Result<()> {
+        let mut for_copies = self.host_memory;
+        for (pool, ceiling) in &self.commons.further {
+            let committed = pool.statistics().committed_bytes();
+            ceiling.update(committed)?;
+            pool.set_limit(ceiling.bytes());
+            if pool.device() == Device::Cpu {
+                for_copies = for_copies.saturating_sub(committed);
+            }
+        }
+        self.commons.host_pool.set_limit(for_copies);
         Ok(())
     }
 
@@ -151,6 +173,10 @@ impl Worker {
             (idle_for(self.commons.cache_idle), idle_for(self.commons.sleep_idle));
         if !tenant.is_at_rest() {
             return Ok(());
+        }
+        if !tenant.has_work() && tenant.stage().has_better_place() {
+            tracing::info!("{} moves to faster workers", tenant.terms.name);
+            tenant.start_over();
         }
         if forgets && !tenant.scheduler.usage().filled.within(tenant.floor_blocks) {
             tenant.drop_copy(Kept::Cache);

@@ -45,6 +45,8 @@ pub struct Commons {
     /// For the copies that sleeping models keep on the host.
     pub host_pool: Pool,
     pub ceiling: Arc<Ceiling>,
+    /// Of the devices after the first.
+    pub further: Vec<(Pool, Arc<Ceiling>)>,
     /// Whether the pool is of host memory that nobody has set aside for it.
     pub shares_the_host: bool,
     /// What recomputing a byte of cache costs, where reading a byte of weights costs one.

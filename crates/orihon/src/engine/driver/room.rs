@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::tenant::{State, Tenant};
 use super::worker::Worker;
 use crate::Result;
-use crate::backend::Footprint;
+use crate::backend::{Footprint, Kept};
 use crate::ops::Counts;
 
 /// A prefix goes for another's only if it is worth less than this share of it, or two busy models
@@ -68,6 +68,16 @@ impl Tenant {
         self.is_at_rest() && self.yields_to(claim) && (has_produced || self.starved_since.is_some())
     }
 
+    fn is_half_parked(&self) -> bool {
+        let Footprint { parked_bytes, further_bytes, .. } = self.footprint();
+        self.is_at_rest() && parked_bytes > 0 && further_bytes.is_some_and(|own| own[1] > 0)
+    }
+
+    fn preempt_youngest(&mut self) -> bool {
+        (self.productive_since, self.tenure_end) = (None, Instant::now());
+        self.scheduler.preempt_youngest()
+    }
+
     fn yield_bytes(&self, claim: Claim, reach: Reach, patience: Duration) -> usize {
         let preempted = reach == Reach::Preempting && self.may_be_preempted_for(claim, patience);
         if self.state == State::FallingAsleep
@@ -87,9 +97,7 @@ impl Worker {
     /// Tries to leave `bytes` free in the pool. False may also mean that they are on their way.
     pub fn make_room(&mut self, bytes: usize, claim: Claim) -> Result<bool> {
         if !matches!(claim, Claim::Rather(_)) && !self.could_find(bytes, claim, Reach::Idle) {
-            let Claim::Starves(since) = claim else { return Ok(false) };
-            let is_due = since.elapsed() >= self.commons.patience || self.is_stalled();
-            if !is_due || !self.could_find(bytes, claim, Reach::Preempting) {
+            if !self.is_due(claim) || !self.could_find(bytes, claim, Reach::Preempting) {
                 return Ok(false);
             }
             self.preempt(bytes, claim);
@@ -102,15 +110,8 @@ impl Worker {
             if self.tenants.iter().map(coming).sum::<usize>() >= self.lacking(bytes) {
                 break;
             }
-            match self.cheapest(claim) {
-                Some((index, Sacrifice::Weights)) => self.put_to_sleep(index)?,
-                Some((index, Sacrifice::Prefix)) => {
-                    let tenant = &mut self.tenants[index];
-                    let slabs = tenant.needs.layouts.iter().map(|layout| layout.slab_blocks);
-                    tenant.scheduler.forget_oldest(slabs.collect());
-                }
-                None => break,
-            }
+            let Some(cheapest) = self.cheapest(claim, |_| true) else { break };
+            self.sacrifice(cheapest)?;
         }
         for index in 0..self.tenants.len() {
             if self.lacking(bytes) > 0 {
@@ -118,6 +119,67 @@ impl Worker {
             }
         }
         Ok(self.lacking(bytes) == 0)
+    }
+
+    /// After a split model has been refused. There is no telling how much it lacks, so the other
+    /// split models give up one thing, which they do on all devices. False if they have nothing.
+    pub fn make_way_for_split(&mut self, claim: Claim) -> Result<bool> {
+        let patience = self.commons.patience;
+        let is_due = self.is_due(claim);
+        let mut has_freed = false;
+        for tenant in self.tenants.iter_mut().filter(|t| t.is_split() && t.slack_bytes() > 0) {
+            has_freed = tenant.compact().map(|()| true)?;
+        }
+        if self.is_any_falling_asleep() || (has_freed && !is_due) {
+            return Ok(true);
+        }
+        if let Some(cheapest) = self.cheapest(claim, Tenant::is_split) {
+            return self.sacrifice(cheapest).map(|()| true);
+        }
+        // The accounts of the first device know nothing of these.
+        let parked = self.tenants.iter_mut().filter(|tenant| tenant.is_half_parked());
+        let coldest = parked.min_by_key(|tenant| (tenant.has_work(), tenant.used_at));
+        if let Some(tenant) = coldest.filter(|_| !matches!(claim, Claim::Rather(_))) {
+            tenant.drop_copy(Kept::Cache);
+            return Ok(true);
+        }
+        let may_stop = |t: &Tenant| {
+            is_due
+                && t.is_split()
+                && t.scheduler.running() > 0
+                && t.may_be_preempted_for(claim, patience)
+        };
+        let Some(index) = self.tenants.iter().position(may_stop) else { return Ok(has_freed) };
+        let tenant = &mut self.tenants[index];
+        while tenant.preempt_youngest() {}
+        // At once, or its jobs would start again first.
+        if tenant.may_sleep_for(claim) {
+            return self.put_to_sleep(index).map(|()| true);
+        }
+        tenant.scheduler.forget_down_to(Counts::NONE);
+        tenant.compact().map(|()| true)
+    }
+
+    /// Whether running jobs may be preempted for it.
+    fn is_due(&self, claim: Claim) -> bool {
+        let Claim::Starves(since) = claim else { return false };
+        since.elapsed() >= self.commons.patience || self.is_stalled()
+    }
+
+    pub fn is_any_falling_asleep(&self) -> bool {
+        self.tenants.iter().any(|tenant| tenant.state == State::FallingAsleep)
+    }
+
+    fn sacrifice(&mut self, (index, sacrifice): (usize, Sacrifice)) -> Result<()> {
+        let tenant = &mut self.tenants[index];
+        match sacrifice {
+            Sacrifice::Weights => self.put_to_sleep(index),
+            Sacrifice::Prefix => {
+                let slabs = tenant.needs.layouts.iter().map(|layout| layout.slab_blocks);
+                tenant.scheduler.forget_oldest(slabs.collect());
+                Ok(())
+            }
+        }
     }
 
     /// Whether `make_room` could succeed without preempting anything.
@@ -152,16 +214,15 @@ impl Worker {
         while !self.has_idle(bytes, claim) {
             yielding.sort_by_key(|&index| self.tenants[index].held_bytes());
             let Some(&index) = yielding.last() else { return };
-            let tenant = &mut self.tenants[index];
-            (tenant.productive_since, tenant.tenure_end) = (None, Instant::now());
-            if !tenant.scheduler.preempt_youngest() {
+            if !self.tenants[index].preempt_youngest() {
                 yielding.pop();
             }
         }
     }
 
-    fn cheapest(&self, claim: Claim) -> Option<(usize, Sacrifice)> {
-        let offers = self.tenants.iter().enumerate().flat_map(|(index, tenant)| {
+    fn cheapest(&self, claim: Claim, among: fn(&Tenant) -> bool) -> Option<(usize, Sacrifice)> {
+        let tenants = self.tenants.iter().enumerate().filter(|(_, tenant)| among(tenant));
+        let offers = tenants.flat_map(|(index, tenant)| {
             let usage = tenant.scheduler.usage();
             let frees =
                 tenant.is_at_rest() && tenant.bytes_beyond(usage.held) > tenant.slack_bytes();

@@ -50,6 +50,9 @@ impl Worker {
         }
         let bytes = self.tenants[index].waking_bytes();
         let started = self.make_room(bytes, claim)? && self.start_waking(index)?;
+        if !started && self.tenants[index].is_split() {
+            self.make_way_for_split(claim)?;
+        }
         self.tenants[index].refused = (!started).then_some(bytes);
         Ok(())
     }
@@ -77,8 +80,8 @@ impl Worker {
         }
         let tenant = &mut self.tenants[index];
         let blocks = tenant.waking_blocks();
-        let claimed = tenant.stage().claim(blocks);
-        if !self.granted(claimed)? {
+        let (claimed, is_split) = (tenant.stage().claim(blocks), tenant.is_split());
+        if !self.granted(claimed, is_split)? {
             return Ok(false);
         }
         let tenant = &mut self.tenants[index];
@@ -99,9 +102,6 @@ impl Worker {
         let tenant = &mut self.tenants[index];
         tracing::info!("{} goes to sleep", tenant.terms.name);
         tenant.state = State::Asleep;
-        if !tenant.stage().sleeps_with_cache() {
-            tenant.scheduler.forget_down_to(Counts::NONE);
-        }
         tenant.compact()?;
         let (bytes, used_at) = (tenant.footprint().uncopied_bytes, tenant.used_at);
         if !tenant.needs.copies_to_host {
@@ -172,7 +172,7 @@ impl Worker {
                 tenant.stage().give_up();
                 tenant.compact()?;
                 if error.kind() == ErrorKind::OutOfMemory {
-                    return self.granted(Err(error)).map(drop);
+                    return self.granted(Err(error), false).map(drop);
                 }
                 tenant.fail_all(&error);
                 Ok(())

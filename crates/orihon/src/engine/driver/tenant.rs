@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::{Allowance, Client, Reply, TenantId};
-use crate::backend::{Footprint, Needs, Stage};
+use crate::backend::{Footprint, Kept, Needs, Stage};
 use crate::engine::{Activity, ModelMemory};
 use crate::ops::{Counts, Step};
 use crate::schedule::{Guessing, Job, JobId, Scheduler, Usage};
@@ -123,16 +123,22 @@ impl Tenant {
     }
 
     pub fn report(&self) -> ModelMemory {
-        let Footprint { weight_bytes, cache_bytes, host_bytes, .. } = self.footprint();
+        let Footprint { weight_bytes, cache_bytes, further_bytes, host_bytes, .. } =
+            self.footprint();
+        let further_bytes = further_bytes.unwrap_or_default();
         let (running, preemptions) = (self.scheduler.running(), self.scheduler.preemptions());
         let activity = Activity { running, waiting: self.clients.len() - running, preemptions };
         ModelMemory {
             awake: self.state == State::Awake,
-            weight_bytes,
-            cache_bytes,
+            weight_bytes: weight_bytes + further_bytes[0],
+            cache_bytes: cache_bytes + further_bytes[1],
             host_bytes,
             activity,
         }
+    }
+
+    pub fn is_split(&self) -> bool {
+        self.parting.further_bytes.is_some()
     }
 
     pub fn has_work(&self) -> bool {
@@ -189,6 +195,11 @@ impl Tenant {
     }
 
     fn shrink(&mut self, blocks: Counts) -> Result<()> {
+        // Blocks cannot move while some of their layers are on the host.
+        if self.footprint().parked_bytes > 0 {
+            self.drop_copy(Kept::Cache);
+            return Ok(());
+        }
         let blocks = self.needs.rounded(blocks).min(self.scheduler.usage().capacity);
         let moves = self.scheduler.shrink(blocks);
         self.stage().resize_cache(blocks, &moves)
@@ -213,7 +224,7 @@ impl Tenant {
     pub fn deliver_oldest(&mut self) -> Result<()> {
         let outcomes = match self.stage().wait() {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
-                self.start_over(&error);
+                self.suffer_loss(&error);
                 return Ok(());
             }
             outcomes => outcomes?,
@@ -235,12 +246,17 @@ impl Tenant {
         Ok(())
     }
 
-    /// Its stage has lost its cache. It wakes again, and its jobs go on from their tokens.
-    fn start_over(&mut self, cause: &Error) {
-        tracing::warn!("{} starts over: {cause}", self.terms.name);
+    /// Its stage loses its cache. It wakes again, and its jobs go on from their tokens.
+    pub fn start_over(&mut self) {
         self.scheduler.start_over();
         self.stage().give_up();
-        (self.state, self.losses) = (State::Asleep, self.losses + 1);
+        self.state = State::Asleep;
+    }
+
+    fn suffer_loss(&mut self, cause: &Error) {
+        tracing::warn!("{} starts over: {cause}", self.terms.name);
+        self.start_over();
+        self.losses += 1;
         if self.losses == MAX_LOSSES {
             self.losses = 0;
             self.fail_all(cause);

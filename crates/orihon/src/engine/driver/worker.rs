@@ -25,7 +25,7 @@ const RETRY: Duration = Duration::from_millis(2);
 /// What came of a cache's wish for more blocks.
 enum Growth {
     To(Counts),
-    /// Another model is falling asleep.
+    /// Another model is making way.
     Coming,
     /// Its own other groups have blocks to spare.
     Cramped,
@@ -35,6 +35,8 @@ enum Growth {
 
 pub struct Worker {
     pub commons: Commons,
+    /// The limit that the host's pool began with.
+    pub host_memory: usize,
     pub inbox: Sender<Command>,
     /// But for the one whose step is being made.
     pub tenants: Vec<Tenant>,
@@ -55,6 +57,7 @@ impl Worker {
         let now = Instant::now();
         let (started, ticked_at, slice_end) = (now, now, now);
         Self {
+            host_memory: commons.host_pool.statistics().limit_bytes(),
             commons,
             inbox,
             tenants,
@@ -253,12 +256,14 @@ impl Worker {
         let is_allowed = total <= stage.limits().cache_bytes;
         if is_allowed {
             let headroom = if rather.is_some() { self.headroom(total) } else { 0 };
-            if self.make_room(bytes + headroom, rather.unwrap_or(needy))?
-                && self.granted(stage.resize_cache(blocks, &[]))?
+            let (claim, is_split) =
+                (rather.unwrap_or(needy), stage.footprint().further_bytes.is_some());
+            if self.make_room(bytes + headroom, claim)?
+                && self.granted(stage.resize_cache(blocks, &[]), is_split)?
             {
                 return Ok(Growth::To(blocks));
             }
-            if self.tenants.iter().any(|other| other.state == State::FallingAsleep) {
+            if self.is_any_falling_asleep() || (is_split && self.make_way_for_split(claim)?) {
                 return Ok(Growth::Coming);
             }
         }

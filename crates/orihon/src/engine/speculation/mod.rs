@@ -3,8 +3,9 @@
 mod draft;
 mod paired;
 
-use super::ModelBuilder;
-use crate::backend::{Backend, Stage, StageOptions};
+use super::placing::Placed;
+use super::{Engine, ModelBuilder};
+use crate::backend::StageOptions;
 use crate::checkpoint::Checkpoint;
 use crate::error::require;
 use crate::model::{self, Architecture};
@@ -40,17 +41,20 @@ pub(super) fn check_reversible(program: &Program) -> Result<()> {
 }
 
 impl ModelBuilder {
-    /// Joins the draft model, if there is one, to the stage of the model that it guesses for.
-    pub(super) fn with_draft(
+    /// Joins the draft model, if there is one, to the model that it guesses for. It runs on the
+    /// first device.
+    pub(super) fn place_with_draft(
         &self,
-        target: Box<dyn Stage>,
-        backend: &dyn Backend,
+        engine: &Engine,
+        program: &Program,
         options: &StageOptions,
         tokenizer: &Tokenizer,
         vocabulary: usize,
-    ) -> Result<Box<dyn Stage>> {
-        let Some(Speculation::Draft(source)) = &self.speculation else { return Ok(target) };
-        let pair = || {
+    ) -> Result<Placed> {
+        let Some(Speculation::Draft(source)) = &self.speculation else {
+            return engine.place(program, options, None);
+        };
+        let prepare = || {
             let checkpoint = Checkpoint::fetching(source, self.fetch(false), &*self.on_download)?;
             let Architecture { context, mut program, .. } = model::build(&checkpoint)?;
             check_reversible(&program)?;
@@ -68,11 +72,15 @@ impl ModelBuilder {
             // The default cache needs no calibration.
             let context = context.min(options.context);
             let own_options = StageOptions { kv_type: None, context, ..options.clone() };
-            Paired::new(target, backend.prepare(&program, &own_options)?, options)
+            engine.backend.prepare(&program, &own_options)
         };
         let is_misspelt = source.len() < 8 && source.to_lowercase().contains("gram");
         let hint = if is_misspelt { "; did you mean `ngram`?" } else { "" };
         let cause = |error| format!("{source} cannot draft for {}: {error}{hint}", self.name);
-        Ok(Box::new(pair().map_err(|error| Error::new(error.kind(), cause(error)))?))
+        let blame = |error: Error| Error::new(error.kind(), cause(error));
+        let draft = prepare().map_err(blame)?;
+        let placed = engine.place(program, options, Some(&*draft))?;
+        let stage = Box::new(Paired::new(placed.stage, draft, options).map_err(blame)?);
+        Ok(Placed { stage, ..placed })
     }
 }

@@ -29,7 +29,10 @@ impl Paired {
             keepings: [&own.keepings[..], &vec![Keeping::All; other.keepings.len()]].concat(),
             copies_to_host: own.copies_to_host,
         };
-        let limits = needs.fit(limits, options)?;
+        // Other devices, or the size of a buffer, may allow fewer blocks than this memory does.
+        let most = limits.blocks.iter().take(own.layouts.len());
+        let most = most.chain(draft.limits().blocks.iter().take(other.layouts.len())).collect();
+        let limits = needs.within(needs.fit(limits, options)?, most);
         let draft = Draft::new(draft, own.layouts.len());
         Ok(Self { target, draft, needs, limits, is_claimed: false })
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use crate::backend::{Footprint, Needs, Stage};
+use crate::backend::{Footprint, Kept, Needs, Stage};
 use crate::memory::{BlockLayout, BlockStore, Charge, Client, Pool};
 use crate::ops::{Counts, Element, Keeping, Limits, Move, Outcome, Picked, Step};
 use crate::{Error, Result};
@@ -34,6 +34,9 @@ pub struct Fake {
     store: BlockStore,
     weights: Option<Charge>,
     awake: bool,
+    /// Whether its cache goes to the host when it sleeps, and the bytes that are there.
+    pub parks: bool,
+    parked_bytes: usize,
     results: VecDeque<Vec<Outcome>>,
     pub step_time: Duration,
     pub faults: Faults,
@@ -57,6 +60,8 @@ impl Fake {
             client,
             weights: None,
             awake: false,
+            parks: false,
+            parked_bytes: 0,
             results: VecDeque::new(),
             step_time: Duration::ZERO,
             faults: Faults::default(),
@@ -90,8 +95,9 @@ impl Stage for Fake {
             cache_bytes: self.store.committed_bytes(),
             awake_bytes: weight_bytes,
             missing_bytes: self.needs.weight_bytes - weight_bytes,
-            host_bytes: 0,
-            parked_bytes: 0,
+            further_bytes: None,
+            host_bytes: self.parked_bytes,
+            parked_bytes: self.parked_bytes,
             uncopied_bytes: 0,
             kv_type: Element::F16,
             activation_type: Element::F16,
@@ -105,19 +111,30 @@ impl Stage for Fake {
     }
 
     fn wake(&mut self, _: bool) -> Result<()> {
-        self.fault(Call::Wake).map(|()| self.awake = true)
+        self.fault(Call::Wake).map(|()| (self.awake, self.parked_bytes) = (true, 0))
     }
 
     fn give_up(&mut self) {
         (self.weights, self.awake) = (None, false);
+        if self.parked_bytes > 0 {
+            self.resize_cache(Counts::NONE, &[]).unwrap();
+        }
     }
 
     fn sleep(&mut self) -> Result<()> {
         assert!(self.awake && self.results.is_empty());
+        self.parked_bytes = if self.parks { self.store.committed_bytes() } else { 0 };
         self.fault(Call::Sleep).map(|()| self.give_up())
     }
 
-    fn resize_cache(&mut self, blocks: Counts, _: &[Move]) -> Result<()> {
+    fn drop_copy(&mut self, kept: Kept) {
+        if kept == Kept::Cache {
+            self.parked_bytes = 0;
+        }
+    }
+
+    fn resize_cache(&mut self, blocks: Counts, moves: &[Move]) -> Result<()> {
+        assert!(moves.is_empty() || self.parked_bytes == 0, "blocks moved on the host");
         match blocks[0] * UNIT > self.store.committed_bytes() {
             true => self.fault(Call::Grow)?,
             false => assert!(self.results.is_empty(), "memory went while a step was in flight"),

@@ -3,6 +3,7 @@
 mod fake;
 mod faults;
 mod pinned;
+mod split;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -32,6 +33,7 @@ impl Rig {
             pool: pool.clone(),
             host_pool: Pool::new(Device::Cpu, 0).unwrap(),
             ceiling: Ceiling::fixed(units * UNIT).into(),
+            further: Vec::new(),
             shares_the_host: false,
             prefix_cost: 100.0,
             cache_idle: NEVER,
