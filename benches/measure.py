@@ -75,11 +75,15 @@ PARTS = {
         ],
         "attention": [script("attention", "dense paged decode latent fp8 accuracy")],
         "backward": [script("attention", "backward")],
-        "burn": [f"{BURN} --features cuda -- cuda"],
+        # Burn's own product fails to launch in bf16 at head size 128.
+        "burn": [f"{BURN} --features cuda -- cuda {rows}" for rows in ("bf16 64", "f32")],
+        "schemas": [script("structured.py", "--rounds 3")],
         "wgpu": [
             "{python} benches/checkpoint.py {scratch}/f16 --f16",
             f"{{orihon}} bench model {{scratch}}/f16 {ON_WGPU}",
             f"{LLAMA} --quantize q4_k {ON_WGPU}",
+            f"{LLAMA} --quantize fp8 {ON_WGPU}",
+            f"env ORIHON_NO_COOPERATIVE_MATRICES=1 {LLAMA} {ON_WGPU}",
         ],
     },
 }
