@@ -29,6 +29,7 @@ class Replica:
     ) -> None:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._swarm = swarm
+        self._worker_count = len(settings.workers)
         self._known_workers = await swarm.wait_for_workers() if swarm else []
         arguments = ["serve", settings.model, *settings.args, "--host", "127.0.0.1", "--port", "0"]
         self._process = Process(
@@ -66,6 +67,8 @@ class Replica:
             async with self._session.request(
                 request.method, url, headers=headers, data=request.body, allow_redirects=False
             ) as response:
+                if response.ok:
+                    await self._note_later_workers()
                 yield await self._begin(response)
                 async for piece in response.content.iter_any():
                     yield piece
@@ -73,6 +76,13 @@ class Replica:
             # If the process died, this actor is about to, and then no retry can come back here.
             await asyncio.sleep(1)
             raise ConnectionError(f"lost the connection to orihon: {error}") from None
+
+    async def _note_later_workers(self) -> None:
+        """The first workers may die before any health check has seen those that they led to."""
+        if self._swarm and len(self._known_workers) < self._worker_count:
+            workers = await self._swarm.workers()
+            if not set(workers).isdisjoint(self._known_workers):
+                self._known_workers = workers
 
     async def _begin(self, response: aiohttp.ClientResponse) -> Reply:
         """Holds the head back until there is a body, since until then a retry goes unseen."""
