@@ -137,7 +137,9 @@ fn translate(shader: &Shader, subgroups: bool) -> u32 {
     }
     // DX12 has no cooperative matrices in wgpu.
     if name != "matrices" {
-        let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
+        let has_f16 = wgsl.contains("enable f16;");
+        let shader_model = if has_f16 { hlsl::ShaderModel::V6_2 } else { hlsl::ShaderModel::V6_0 };
+        let options = hlsl::Options { shader_model, ..Default::default() };
         let (info, pipeline) = (validate(hlsl::supported_capabilities()), Default::default());
         let mut writer = hlsl::Writer::new(String::new(), &options, &pipeline);
         let mut entries = writer.write(&module, &info, None).expect(name).entry_point_names;
