@@ -2,8 +2,10 @@
 
 mod attention;
 mod compile;
+mod growing;
 mod hopper;
 mod kernel;
+mod leg;
 mod library;
 mod probe;
 #[cfg(feature = "engine")]

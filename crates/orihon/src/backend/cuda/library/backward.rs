@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::super::attention::backward::{Method, Pass, Work};
+use super::super::growing::Growing;
 use super::super::kernel::Kernel;
 use super::super::upload::{Upload, Uploaded};
+use super::CudaLibrary;
 use super::plan::check_strides;
-use super::{CudaLibrary, Growing};
 use crate::Result;
 use crate::backend::library::Backward;
 use crate::ops::attention::{Batch, Gradients, Operands, Variant};
@@ -40,7 +41,7 @@ impl Backward for CudaBackward {
         }
         let work = Work::new(method, batch, &mut upload);
         self.scratch.fit(gpu, work.scratch_bytes())?;
-        self.uploaded.send(&self.library, &upload).map(|_| self.work = Some(work))
+        self.uploaded.send(gpu, stream, &upload).map(|_| self.work = Some(work))
     }
 
     fn kernels(&self) -> String {

@@ -12,10 +12,9 @@ use cudarc::driver::sys;
 use super::Target;
 use super::kernel::{Kernel, Kernels, Spec};
 use super::probe::Installation;
-use super::upload::Upload;
 use crate::Result;
 use crate::backend::library::{Backward, Library, Plan, Slots};
-use crate::device::cuda::{DeviceBuffer, Gpu, PinnedBuffer, Stream};
+use crate::device::cuda::{Gpu, PinnedBuffer, Stream};
 use crate::ops::attention::{Part, Place, Variant, View};
 
 const THREADS: usize = 256;
@@ -109,38 +108,6 @@ impl Library for CudaLibrary {
         let _entered = self.gpu.enter()?;
         // SAFETY: the caller's promise.
         unsafe { rows::largest(self, numbers) }
-    }
-}
-
-/// Device memory that grows on demand, and loses its contents then.
-#[derive(Default)]
-struct Growing(Option<DeviceBuffer>);
-
-impl Growing {
-    /// Returns whether the memory stayed where it was. New memory has half as much again.
-    fn fit(&mut self, gpu: &Gpu, bytes: usize) -> Result<bool> {
-        let fits = bytes <= self.bytes();
-        if !fits {
-            self.0 = None;
-            self.0 = Some(DeviceBuffer::new(gpu, (bytes + bytes / 2).max(64 << 10))?);
-        }
-        Ok(fits)
-    }
-
-    /// Returns as [`fit`](Self::fit) does.
-    fn send(&mut self, library: &CudaLibrary, upload: &Upload) -> Result<bool> {
-        let (stayed, mut bytes) =
-            (self.fit(&library.gpu, upload.bytes())?, vec![0; upload.bytes()]);
-        upload.write(&mut bytes);
-        self.0.iter().try_for_each(|buffer| library.stream.send(buffer, &bytes)).map(|()| stayed)
-    }
-
-    fn address(&self) -> u64 {
-        self.0.as_ref().map_or(0, DeviceBuffer::address)
-    }
-
-    fn bytes(&self) -> usize {
-        self.0.as_ref().map_or(0, DeviceBuffer::bytes)
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::super::attention::{self, Launch, Route, Work};
-use super::super::kernel::Kernel;
+use super::super::attention::{self, Route, Work};
+use super::super::growing::Growing;
+use super::super::leg::{self, Leg};
 use super::super::upload::{Upload, Uploaded};
-use super::{CudaLibrary, Growing, starts_aligned};
+use super::{CudaLibrary, starts_aligned};
 use crate::backend::library::{Inputs, Plan};
 use crate::ops::attention::{Batch, Operands, Variant, View};
 use crate::{Error, Result};
@@ -16,25 +17,18 @@ const MAX_TOKEN_STRIDE: usize = u32::MAX as usize;
 pub struct CudaPlan {
     library: Arc<CudaLibrary>,
     route: Route,
-    /// One for each of the route's paths.
+    /// One of each for each of the route's paths. Kernels are compiled once there is work for them.
     legs: [Leg; 2],
+    works: [Work; 2],
     uploaded: Growing,
     lists_offset: usize,
 }
 
-#[derive(Default)]
-struct Leg {
-    /// Compiled once there is work for them.
-    kernels: Vec<Arc<Kernel>>,
-    work: Work,
-    scratch: Growing,
-    counters: Growing,
-}
-
 impl CudaPlan {
     pub fn new(library: Arc<CudaLibrary>, variant: Variant) -> Self {
-        let (route, legs) = (Route::new(variant, library.target), Default::default());
-        Self { library, route, legs, uploaded: Growing::default(), lists_offset: 0 }
+        let (legs, works, uploaded, lists_offset) = Default::default();
+        let route = Route::new(variant, library.target);
+        Self { library, route, legs, works, uploaded, lists_offset }
     }
 }
 
@@ -49,8 +43,9 @@ impl Plan for CudaPlan {
         let works = self.route.plan(&batch.sequences, room, &mut upload);
 
         let mut same = self.lists_offset == upload.lists_offset();
-        for ((leg, path), work) in self.legs.iter_mut().zip(&self.route.paths).zip(works) {
-            same &= std::mem::take(&mut leg.work) == work;
+        for (index, work) in works.into_iter().enumerate() {
+            let (leg, path) = (&mut self.legs[index], &self.route.paths[index]);
+            same &= std::mem::take(&mut self.works[index]) == work;
             if work.items.count > 0 {
                 if leg.kernels.is_empty() {
                     leg.kernels = kernels.load(&path.specs())?;
@@ -61,40 +56,25 @@ impl Plan for CudaPlan {
                     leg.counters.0.iter().try_for_each(|counters| stream.clear(counters))?;
                 }
             }
-            leg.work = work;
+            self.works[index] = work;
         }
         self.lists_offset = upload.lists_offset();
-        Ok(self.uploaded.send(&self.library, &upload)? && same)
+        Ok(self.uploaded.send(gpu, stream, &upload)? && same)
     }
 
     fn kernels(&self) -> String {
-        let used = self.route.paths.iter().zip(&self.legs).filter(|(_, l)| l.work.items.count > 0);
+        let used = self.route.paths.iter().zip(self.works).filter(|(_, work)| work.items.count > 0);
         used.map(|(path, _)| path.name()).collect::<Vec<_>>().join(" and ")
     }
 
     unsafe fn run(&mut self, operands: &Operands, inputs: Inputs) -> Result<()> {
         check_strides(&self.route.variant, &operands.named())?;
         let _entered = self.library.gpu.enter()?;
-        let used = self.route.paths.iter().zip(&self.legs).filter(|(_, l)| l.work.items.count > 0);
-        for (path, leg) in used {
-            let launch = Launch {
-                stream: &self.library.stream,
-                kernels: &leg.kernels,
-                variant: &self.route.variant,
-                operands,
-                inputs,
-                work: leg.work,
-                upload: Uploaded {
-                    start: self.uploaded.address(),
-                    lists_offset: self.lists_offset,
-                },
-                scratch: leg.scratch.address(),
-                counters: leg.counters.address(),
-            };
-            // SAFETY: the caller's promise, and `update` sized and filled the memory for this work.
-            unsafe { path.launch(&launch) }?;
-        }
-        Ok(())
+        let Self { library, route, legs, works, uploaded, lists_offset } = &*self;
+        let upload = Uploaded { start: uploaded.address(), lists_offset: *lists_offset };
+        let call = (&route.variant, operands, inputs);
+        // SAFETY: the caller's promise, and `update` sized and filled the memory for this work.
+        unsafe { leg::launch_all(&library.stream, (route, legs), (upload, *works), call) }
     }
 }
 

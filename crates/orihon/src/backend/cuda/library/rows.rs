@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::super::growing::Growing;
 use super::super::kernel::Strided;
-use super::{CudaLibrary, Growing, THREADS, starts_aligned};
+use super::{CudaLibrary, THREADS, starts_aligned};
 use crate::Result;
 use crate::backend::library::{Direction, MAX_PARTS, Slots};
 use crate::device::cuda::Address;

@@ -1,15 +1,14 @@
 //! The attention of one cache group in a step.
 
-use std::sync::Arc;
-
 use super::buffers::{Buffers, STEP_ENTRIES};
 use super::cache::{Cache, Shape};
 use super::design::{Loading, Setting};
 use super::rowwise::Gates;
 use crate::Result;
 use crate::backend::cuda::Target;
-use crate::backend::cuda::attention::{Launch, Route, Work};
-use crate::backend::cuda::kernel::Kernel;
+use crate::backend::cuda::attention::{Route, Work};
+use crate::backend::cuda::growing::Growing;
+use crate::backend::cuda::leg::{self, Leg};
 use crate::backend::cuda::upload::{Upload, Uploaded};
 use crate::backend::library::Inputs;
 use crate::device::cuda::{DeviceBuffer, Stream};
@@ -18,7 +17,7 @@ use crate::ops::{self, Buffer, CacheLayer, Step};
 
 pub struct Attention {
     route: Route,
-    /// One for each of the route's paths.
+    /// One for each of the route's paths. They never grow, since graphs keep their addresses.
     legs: Vec<Leg>,
     /// That the buffers have.
     rows: usize,
@@ -33,12 +32,6 @@ pub struct Attend {
     gates: Option<Gates>,
     /// Of the rows that hold the queries.
     stride: usize,
-}
-
-struct Leg {
-    kernels: Vec<Arc<Kernel>>,
-    scratch: DeviceBuffer,
-    counters: DeviceBuffer,
 }
 
 pub fn route(shape: &Shape, Setting { target, deterministic, .. }: Setting) -> Route {
@@ -80,8 +73,8 @@ impl Attention {
         let legs = route.paths.iter().zip(largest_work(&route)).map(|(path, work)| {
             Ok(Leg {
                 kernels: loading.kernels.load(&path.specs())?,
-                scratch: DeviceBuffer::new(loading.gpu, work.scratch_bytes)?,
-                counters: loading.stream.buffer_of(&vec![0u8; work.counter_bytes])?,
+                scratch: Growing(Some(DeviceBuffer::new(loading.gpu, work.scratch_bytes)?)),
+                counters: Growing(Some(loading.stream.buffer_of(&vec![0u8; work.counter_bytes])?)),
             })
         });
         Ok(Self { legs: legs.collect::<Result<_>>()?, route, rows: setting.rows })
@@ -112,7 +105,7 @@ impl Attention {
         stream: &Stream,
         op: &Attend,
         (buffers, cache): (&Buffers, &Cache),
-        (upload, works): (Uploaded, [Work; 2]),
+        planned: (Uploaded, [Work; 2]),
         rows: usize,
     ) -> Result<()> {
         let variant = &Variant { scale: op.scale, ..self.route.variant };
@@ -142,22 +135,9 @@ impl Attention {
             sinks: op.sinks.as_ref().map(by_head),
             seed: 0,
         };
-        let legs = self.route.paths.iter().zip(&self.legs).zip(works);
-        for ((path, leg), work) in legs.filter(|(_, work)| work.items.count > 0) {
-            let launch = Launch {
-                stream,
-                kernels: &leg.kernels,
-                variant,
-                operands,
-                inputs: Inputs::New,
-                work,
-                upload,
-                scratch: leg.scratch.address(),
-                counters: leg.counters.address(),
-            };
-            // SAFETY: the caller's promise, and `plan` checked the scratch memory.
-            unsafe { path.launch(&launch) }?;
-        }
+        let call = (variant, operands, Inputs::New);
+        // SAFETY: the caller's promise, and `plan` checked the scratch memory.
+        unsafe { leg::launch_all(stream, (&self.route, &self.legs), planned, call) }?;
         let shape = [rows, variant.query_heads * variant.value_size];
         // SAFETY: the caller's promise.
         op.gates
