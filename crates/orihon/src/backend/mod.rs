@@ -7,6 +7,8 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod library;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod staging;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 

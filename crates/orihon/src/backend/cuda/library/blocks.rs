@@ -2,6 +2,7 @@
 
 use super::{CudaLibrary, THREADS, starts_aligned};
 use crate::Result;
+use crate::backend::staging;
 use crate::device::cuda::{Address, PinnedBuffer};
 use crate::lock::lock;
 use crate::ops::attention::{Place, View};
@@ -11,7 +12,6 @@ const MAX_CACHES: usize = 128;
 const MAX_BLOCKS: usize = 128;
 /// What a thread copies before another is worth starting.
 const THREAD_BYTES: usize = 64;
-const STAGING_BYTES: usize = 16 << 20;
 
 #[repr(C)]
 struct Arguments {
@@ -72,20 +72,19 @@ unsafe fn launch(library: &CudaLibrary, caches: &[[View; 2]], blocks: &[[u32; 2]
 /// # Safety
 /// The caches have these blocks.
 unsafe fn cross(library: &CudaLibrary, [from, to]: &[View; 2], blocks: &[[u32; 2]]) -> Result<()> {
-    let [_, slots, heads, columns] = from.shape;
-    let block_bytes = slots * heads * from.row_bytes();
+    let block_bytes = staging::block_bytes(from);
     let mut kept = lock(&library.staging);
     let pinned = match kept.take().filter(|pinned| pinned.bytes().len() >= block_bytes) {
         Some(pinned) => kept.insert(pinned),
-        None => kept.insert(PinnedBuffer::new(&library.gpu, block_bytes.max(STAGING_BYTES))?),
+        None => kept.insert(PinnedBuffer::new(&library.gpu, block_bytes.max(staging::BYTES))?),
     };
     let room = pinned.bytes().len() / block_bytes;
-    let address = pinned.bytes_mut().as_mut_ptr().expose_provenance() as u64;
-    let staged = View::dense(Place::Host, address, from.data_type, [room, slots, heads, columns]);
+    let address = pinned.bytes_mut().as_mut_ptr().expose_provenance();
+    let staged = staging::view(from, room, address);
     for blocks in blocks.chunks(room) {
-        let into: Vec<_> = (0..).zip(blocks).map(|(place, pair)| [pair[0], place]).collect();
-        let out_of: Vec<_> = (0..).zip(blocks).map(|(place, pair)| [place, pair[1]]).collect();
-        for (pair, blocks) in [([*from, staged], into), ([staged, *to], out_of)] {
+        for (pair, blocks) in
+            [[*from, staged], [staged, *to]].into_iter().zip(staging::halves(blocks))
+        {
             // SAFETY: the caller's promise. The lock and the wait keep others from the staging.
             unsafe {
                 if pair.iter().all(|view| view.place == Place::Host) {

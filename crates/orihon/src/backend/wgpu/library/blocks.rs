@@ -2,12 +2,10 @@
 
 use super::{WgpuLibrary, rows};
 use crate::Result;
+use crate::backend::staging::{self, block_bytes};
 use crate::backend::wgpu::call::Bound;
 use crate::backend::wgpu::kernel::Window;
 use crate::ops::attention::{Place, View};
-
-/// Blocks cross to and from the host in about this much at a time.
-const STAGING_BYTES: usize = 16 << 20;
 
 /// # Safety
 /// As for `Library::copy_blocks`.
@@ -20,7 +18,7 @@ pub unsafe fn copy(library: &WgpuLibrary, caches: &[[View; 2]], pairs: &[[u32; 2
     let (bound, mut calls) = (bound.collect::<Result<Vec<_>>>()?, Vec::new());
     let list = Window::whole(&library.gpu().filled(pairs.as_flattened())?);
     for ([from, to], bound) in caches.iter().zip(&bound) {
-        let mut batches = pairs.chunks((STAGING_BYTES / block_bytes(from)).max(1));
+        let mut batches = pairs.chunks((staging::BYTES / block_bytes(from)).max(1));
         // SAFETY: the caller's promise.
         unsafe {
             match bound {
@@ -40,20 +38,10 @@ pub unsafe fn copy(library: &WgpuLibrary, caches: &[[View; 2]], pairs: &[[u32; 2
     library.kernels.run(calls)
 }
 
-fn block_bytes(view: &View) -> usize {
-    view.shape[1] * view.shape[2] * view.row_bytes()
-}
-
-/// `count` blocks like those of `cache`, with no gaps.
-fn dense(cache: &View, count: usize, address: usize) -> View {
-    let [_, slots, heads, columns] = cache.shape;
-    View::dense(Place::Host, address as u64, cache.data_type, [count, slots, heads, columns])
-}
-
 fn copy_on_device(
     library: &WgpuLibrary,
     caches: [&Bound<Window>; 2],
-    pairs: Vec<[u32; 2]>,
+    pairs: &[[u32; 2]],
 ) -> Result<()> {
     let list = Window::whole(&library.gpu().filled(pairs.as_flattened())?);
     library.kernels.run(vec![rows::copy(caches, list, pairs.len())])
@@ -69,15 +57,13 @@ unsafe fn to_host(
 ) -> Result<()> {
     let bytes = pairs.len() * block_bytes(to);
     let buffer = library.gpu().storage(bytes)?;
-    let staged = Bound { view: dense(to, pairs.len(), 0), buffer: Window::whole(&buffer) };
-    let inward = (0..).zip(pairs).map(|(place, pair)| [pair[0], place]);
-    copy_on_device(library, [from, &staged], inward.collect())?;
+    let staged = Bound { view: staging::view(to, pairs.len(), 0), buffer: Window::whole(&buffer) };
+    let [inward, outward] = staging::halves(pairs);
+    copy_on_device(library, [from, &staged], &inward)?;
     let copy = library.gpu().download(&buffer, bytes)?;
-    let staged = dense(to, pairs.len(), copy.as_ptr().expose_provenance());
-    for (place, pair) in (0..).zip(pairs) {
-        // SAFETY: the caller's promise, and `copy` holds a block for each pair.
-        unsafe { staged.copy_block(to, [place, pair[1]]) };
-    }
+    let staged = staging::view(to, pairs.len(), copy.as_ptr().expose_provenance());
+    // SAFETY: the caller's promise, and `copy` holds a block for each pair.
+    outward.into_iter().for_each(|pair| unsafe { staged.copy_block(to, pair) });
     Ok(())
 }
 
@@ -90,14 +76,12 @@ unsafe fn from_host(
     pairs: &[[u32; 2]],
 ) -> Result<()> {
     let mut words = vec![0u32; (pairs.len() * block_bytes(from)).div_ceil(4)];
-    let staged = dense(from, pairs.len(), words.as_mut_ptr().expose_provenance());
-    for (place, pair) in (0..).zip(pairs) {
-        // SAFETY: the caller's promise, and `words` has room for a block for each pair.
-        unsafe { from.copy_block(&staged, [pair[0], place]) };
-    }
+    let staged = staging::view(from, pairs.len(), words.as_mut_ptr().expose_provenance());
+    let [inward, outward] = staging::halves(pairs);
+    // SAFETY: the caller's promise, and `words` has room for a block for each pair.
+    inward.into_iter().for_each(|pair| unsafe { from.copy_block(&staged, pair) });
     let buffer = Window::whole(&library.gpu().filled(&words)?);
-    let staged = Bound { view: dense(from, pairs.len(), 0), buffer };
-    let outward = (0..).zip(pairs).map(|(place, pair)| [place, pair[1]]);
-    copy_on_device(library, [&staged, to], outward.collect())?;
+    let staged = Bound { view: staging::view(from, pairs.len(), 0), buffer };
+    copy_on_device(library, [&staged, to], &outward)?;
     library.gpu().finish()
 }
