@@ -28,6 +28,8 @@ mod shared;
 mod split;
 #[cfg(feature = "engine")]
 mod stage;
+#[cfg(all(feature = "engine", any(feature = "cuda", feature = "wgpu")))]
+mod support;
 #[cfg(feature = "engine")]
 pub mod survey;
 

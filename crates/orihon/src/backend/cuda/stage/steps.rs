@@ -15,12 +15,13 @@ use super::weights::{Standby, Weights};
 use super::{Cuda, blas, support};
 use crate::backend::bounds::Bounds;
 use crate::backend::shared::Shared;
+use crate::backend::support::advise;
 use crate::backend::{Footprint, Kept, Needs, Stage, StageOptions};
 use crate::bytes::Bytes;
 use crate::device::cuda::{Gpu, Stream};
 use crate::memory::{BlockStore, Charge, Client};
 use crate::ops::{Counts, Element, Limits, Move, Outcome, Program, Step, Tensor};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Each call to the driver costs the same at any size.
 const WEIGHT_PAGE_BYTES: usize = 32 << 20;
@@ -72,14 +73,8 @@ impl CudaStage {
             copies_to_host: true,
         };
         let limits = Limits::unbounded(rows, STEP_ENTRIES, BLOCK_TOKENS, options.context);
-        let limits = needs.fit(Limits { steps_in_flight: 2, ..limits }, options).map_err(
-            |error| match error.kind() {
-                ErrorKind::OutOfMemory => {
-                    Error::out_of_memory(format!("on the GPU, {error}; try the device `cpu`"))
-                }
-                _ => error,
-            },
-        )?;
+        let limits = needs.fit(Limits { steps_in_flight: 2, ..limits }, options);
+        let limits = limits.map_err(|error| advise(error, "try the device `cpu`"))?;
         if let Some(Tensor { name, .. }) = placement.converted() {
             let size = Bytes(placement.bytes);
             tracing::warn!("on this GPU, weights such as {name} become {element}; all take {size}");

@@ -1,7 +1,8 @@
 //! The sizes and settings that the GPU's kernels take.
 
 use super::design::Setting;
-use super::{experts, recur};
+use super::{Cuda, experts, recur};
+use crate::backend::support::{Support, refusal};
 use crate::ops::{CacheGroup, Element, Form, Op, Program};
 use crate::{Error, Result};
 
@@ -15,52 +16,51 @@ pub fn check(program: &Program, setting: Setting, kv_type: Option<Element>) -> R
         let cause = "an encoder keeps no cache, and on a GPU it cannot attend in fp8";
         return Err(Error::invalid(format!("{cause}; leave the cache's type as it is")));
     }
-    let hopper = (setting.deterministic && !setting.target.on_hopper)
-        .then(|| "of the GPUs, only Hopper (H100, H200) gives deterministic results".into());
-    let matrices = program.matrices().map(|matrix| eights(matrix.columns, &matrix.name));
-    let groups = program.groups.iter().map(group_fault);
-    let ops = program.ops.iter().map(op_fault);
-    match hopper.or_else(|| matrices.chain(groups).chain(ops).flatten().next()) {
-        Some(cause) => Err(Error::invalid(format!("{cause}; use the device `cpu` instead"))),
-        None => Ok(()),
+    if setting.deterministic && !setting.target.on_hopper {
+        return Err(refusal("of the GPUs, only Hopper (H100, H200) gives deterministic results"));
     }
+    Cuda::check(program)
 }
 
-fn eights(width: usize, owner: &str) -> Option<String> {
-    (!width.is_multiple_of(8))
-        .then(|| format!("on a GPU rows are multiples of 8, and those of {owner} have {width}"))
-}
+impl Support for Cuda {
+    const PLACE: &str = "a GPU";
+    const MULTIPLE: usize = 8;
 
-fn group_fault(group: &CacheGroup) -> Option<String> {
-    let (name, most) = match group.form {
-        Form::Keys | Form::Scratch if group.head_size == WIDE_HEAD_SIZE => return None,
-        Form::Keys | Form::Scratch => ("the head size", MAX_HEAD_SIZE),
-        Form::Latent { value_size } if value_size > WIDE_HEAD_SIZE => ("a latent", WIDE_HEAD_SIZE),
-        Form::Latent { .. } => ("a latent key", MAX_LATENT_SIZE),
-        Form::State { .. } => ("a recurrent head's size", recur::MAX_HEAD_SIZE),
-    };
-    let mut sizes = [group.value_size(), group.head_size].into_iter();
-    let size = sizes.find(|size| size % 8 != 0 || *size > most)?;
-    Some(format!("on a GPU {name} is a multiple of 8 up to {most}, not {size}"))
-}
+    fn group_fault(group: &CacheGroup) -> Option<String> {
+        let (name, most) = match group.form {
+            Form::Keys | Form::Scratch if group.head_size == WIDE_HEAD_SIZE => return None,
+            Form::Keys | Form::Scratch => ("the head size", MAX_HEAD_SIZE),
+            Form::Latent { value_size } if value_size > WIDE_HEAD_SIZE => {
+                ("a latent", WIDE_HEAD_SIZE)
+            }
+            Form::Latent { .. } => ("a latent key", MAX_LATENT_SIZE),
+            Form::State { .. } => ("a recurrent head's size", recur::MAX_HEAD_SIZE),
+        };
+        [group.value_size(), group.head_size]
+            .into_iter()
+            .find_map(|size| Self::size_fault(name, size, most))
+    }
 
-fn op_fault(op: &Op) -> Option<String> {
-    match op {
-        Op::Linear(op) if op.is_router() && op.input_order.is_some() => {
-            let name = &op.weights[0].name;
-            Some(format!("on a GPU a router cannot reorder its inputs (g_idx), as {name} does"))
+    fn op_fault(op: &Op) -> Option<String> {
+        match op {
+            Op::Linear(op) if op.is_router() && op.input_order.is_some() => {
+                let name = &op.weights[0].name;
+                Some(format!("a router cannot reorder its inputs (g_idx), as {name} does"))
+            }
+            Op::Linear(op) if !op.is_router() => Self::row_fault(
+                op.output_width(),
+                &format!("the product with {}", op.weights[0].name),
+            ),
+            Op::PerHead(op) => Self::row_fault(
+                op.weights[0].rows,
+                &format!("the product with {}", op.weights[0].name),
+            ),
+            Op::Normalise(op) => Self::row_fault(op.norm.weight.len(), "a norm"),
+            Op::Experts(op) if op.routing.chosen > experts::MAX_CHOSEN => {
+                let (most, chosen) = (experts::MAX_CHOSEN, op.routing.chosen);
+                Some(format!("a token takes at most {most} experts, not {chosen}"))
+            }
+            _ => None,
         }
-        Op::Linear(op) if !op.is_router() => {
-            eights(op.output_width(), &format!("the product with {}", op.weights[0].name))
-        }
-        Op::PerHead(op) => {
-            eights(op.weights[0].rows, &format!("the product with {}", op.weights[0].name))
-        }
-        Op::Normalise(op) => eights(op.norm.weight.len(), "a norm"),
-        Op::Experts(op) if op.routing.chosen > experts::MAX_CHOSEN => {
-            let (most, chosen) = (experts::MAX_CHOSEN, op.routing.chosen);
-            Some(format!("on a GPU a token takes at most {most} experts, not {chosen}"))
-        }
-        _ => None,
     }
 }

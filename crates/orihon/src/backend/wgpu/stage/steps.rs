@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::thread;
 
+use super::Wgpu;
 use super::cache::{BLOCK_TOKENS, Cache, Shape};
 use super::design::{Design, Held, Setting};
 use super::inputs::STEP_ENTRIES;
 use super::queue::{Queue, STEPS_IN_FLIGHT};
 use super::runner::{self, Runner};
 use super::weights::{self, Loaded};
-use super::{Wgpu, support};
 use crate::backend::bounds::Bounds;
 use crate::backend::shared::{Hold, Shared};
+use crate::backend::support::{Support, advise};
 use crate::backend::wgpu::kernel::Kernels;
 use crate::backend::{Footprint, Needs, Stage, StageOptions};
 use crate::memory::{Charge, Client};
@@ -53,7 +54,7 @@ fn design(program: &Program, setting: Setting) -> Design {
 
 impl WgpuStage {
     pub fn new(wgpu: &Wgpu, program: &Program, options: &StageOptions) -> Result<Self> {
-        support::check(program)?;
+        Wgpu::check(program)?;
         let (gpu, client) = (&wgpu.kernels.gpu, &options.client);
         let rows = if wgpu.adapter.shares_the_host() { SHORT_STEP_ROWS } else { STEP_ROWS };
         let whole = if program.is_encoder() { options.context.min(MAX_ENCODER_ROWS) } else { 0 };
@@ -77,12 +78,8 @@ impl WgpuStage {
         let context = ceilings.fold(options.context, usize::min);
         let limits = Limits::unbounded(rows, STEP_ENTRIES.min(rows), BLOCK_TOKENS, context);
         let limits = Limits { steps_in_flight: STEPS_IN_FLIGHT, ..limits };
-        let limits = needs.fit(limits, options).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory => Error::out_of_memory(format!(
-                "on the GPU, {error}; the devices `wgpu,cpu` need room there for only one layer"
-            )),
-            _ => error,
-        })?;
+        let advice = "the devices `wgpu,cpu` need room there for only one layer";
+        let limits = needs.fit(limits, options).map_err(|error| advise(error, advice))?;
         let groups = || shapes.iter().copied().zip(needs.layouts.iter().copied());
         let reachable = groups().map(|(shape, layout)| shape.most_blocks(layout, reach)).collect();
         let limits = needs.within(limits, reachable);
