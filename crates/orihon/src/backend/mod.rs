@@ -22,6 +22,8 @@ pub mod conformance;
 mod needs;
 #[cfg(feature = "engine")]
 mod part;
+#[cfg(all(feature = "engine", any(feature = "cuda", feature = "wgpu")))]
+mod readers;
 #[cfg(feature = "engine")]
 mod shared;
 #[cfg(feature = "engine")]

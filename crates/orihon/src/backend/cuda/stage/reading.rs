@@ -1,21 +1,18 @@
 //! Reads a program's matrices into their places on the GPU.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 
 use super::data_type;
 use super::kernel::{Kernels, Spec};
 use super::placement::{Placement, Stack};
 use super::product::{BAND_ROWS, PANEL_BYTES, Storage};
+use crate::Result;
+use crate::backend::readers;
 use crate::device::cuda::{Address, Gpu, PinnedBuffer, Stream};
 use crate::ops::{Element, Source, Tensor};
-use crate::{Error, Result};
 
 const THREADS: usize = 256;
 const PIECE_BYTES: usize = 4 << 20;
-/// More readers than this only compete for the bus.
-const MAX_READERS: usize = 16;
 
 /// Whole bands of one tensor, but for its last.
 struct Piece<'a> {
@@ -71,12 +68,12 @@ pub unsafe fn read(
             }));
         }
     }
-    let (next, room) = (AtomicUsize::new(0), pieces.iter().map(Piece::bytes).max().unwrap_or(0));
-    let upload = || -> Result<()> {
+    let room = pieces.iter().map(Piece::bytes).max().unwrap_or(0);
+    readers::share_out(&pieces, threads, |claims| {
         gpu.bind()?;
         let (mut pinned, stream) = (PinnedBuffer::new(gpu, room)?, Stream::new(gpu)?);
         let mut reader = Reader { element, stored: Vec::new(), wide: Vec::new() };
-        while let Some(piece) = pieces.get(next.fetch_add(1, Ordering::Relaxed)) {
+        for piece in claims {
             let bytes = &mut pinned.bytes_mut()[..piece.bytes()];
             let scales = reader.read(piece, bytes)?;
             // SAFETY: the placement has room for the rows there, and the sources outlive the wait.
@@ -89,12 +86,6 @@ pub unsafe fn read(
             started.and(stream.synchronise())?;
         }
         Ok(())
-    };
-    thread::scope(|scope| {
-        let count = threads.min(MAX_READERS).min(pieces.len());
-        let readers = Vec::from_iter((0..count).map(|_| scope.spawn(upload)));
-        let panicked = |_| Error::device("a thread that uploads weights panicked");
-        readers.into_iter().try_for_each(|reader| reader.join().map_err(panicked)?)
     })?;
     stream.synchronise()
 }

@@ -1,20 +1,18 @@
 //! Reads the weights into their buffers, which stages of the same matrices share.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
 
 use wgpu::{Buffer, BufferUsages, MapMode};
 
 use super::product::{PANEL_ROWS, Sheet, Strip};
+use crate::Result;
+use crate::backend::readers;
 use crate::backend::shared::Shared;
 use crate::device::wgpu::{Gpu, failure};
 use crate::lock::lock;
-use crate::{Error, Result};
 
 /// What a thread reads, packs and uploads at a time, unless a panel is larger.
 const TASK_BYTES: usize = 8 << 20;
-const MAX_THREADS: usize = 16;
 
 /// A buffer for each sheet, while any stage is awake.
 pub type Loaded = Mutex<Weak<Vec<Buffer>>>;
@@ -38,18 +36,9 @@ pub fn load(
     }
     let buffers = sheets.iter().map(|sheet| gpu.storage(sheet.bytes()));
     let buffers = Arc::new(buffers.collect::<Result<Vec<_>>>()?);
-    let (tasks, next) = (tasks(sheets, &buffers), AtomicUsize::new(0));
+    let tasks = tasks(sheets, &buffers);
     let most = tasks.iter().map(|task| task.sheet.strip_bytes(&task.strip)).max().unwrap_or(0);
-    let work = || {
-        let claims = std::iter::from_fn(|| tasks.get(next.fetch_add(1, Ordering::Relaxed)));
-        upload(gpu, claims, most).inspect_err(|_| next.store(tasks.len(), Ordering::Relaxed))
-    };
-    let read = thread::scope(|scope| {
-        let count = threads.min(MAX_THREADS).min(tasks.len());
-        let workers = Vec::from_iter((0..count).map(|_| scope.spawn(work)));
-        let panicked = |_| Error::device("a thread that reads weights panicked");
-        workers.into_iter().map(|own| own.join().map_err(panicked)?).fold(Ok(()), Result::and)
-    });
+    let read = readers::share_out(&tasks, threads, |claims| upload(gpu, claims, most));
     shared.check_files().and(read)?;
     *loaded = Arc::downgrade(&buffers);
     Ok(buffers)
