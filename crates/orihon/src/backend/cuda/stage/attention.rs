@@ -3,7 +3,7 @@
 use super::buffers::{Buffers, STEP_ENTRIES};
 use super::cache::{Cache, Shape};
 use super::design::{Loading, Setting};
-use super::rowwise::Gates;
+use super::gates::Gates;
 use crate::Result;
 use crate::backend::cuda::Target;
 use crate::backend::cuda::attention::{Route, Work};

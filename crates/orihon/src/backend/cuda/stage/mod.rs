@@ -2,6 +2,7 @@
 
 mod attention;
 mod blas;
+mod blas_products;
 mod body;
 mod buffers;
 mod cache;
@@ -9,6 +10,7 @@ mod design;
 mod embedding;
 mod experts;
 mod fusion;
+mod gates;
 mod head;
 mod host_copy;
 mod linear;

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::blas::Blas;
+use super::blas_products::BlasProducts;
 use super::buffers::Buffers;
 use super::design::{Design, Loading};
 use super::kernel::Spec;
@@ -12,7 +13,6 @@ use super::product::{
     Curve, Epilogue, Flavour, Inputs, Matrix, Packed, Packing, Plain, Results, Storage, Tiled,
     Widener,
 };
-use super::rowwise::BlasProducts;
 use crate::Result;
 use crate::device::cuda::{DeviceBuffer, Stream};
 
