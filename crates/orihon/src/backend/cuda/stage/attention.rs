@@ -54,8 +54,8 @@ impl Attend {
         Ok(Self {
             cache: op.cache,
             scale: op.scale,
-            slopes: loading.vector(op.slopes.as_deref().unwrap_or_default())?,
-            sinks: loading.vector(op.sinks.as_deref().unwrap_or_default())?,
+            slopes: loading.optional(&op.slopes)?,
+            sinks: loading.optional(&op.sinks)?,
             gates: op.gated.then(|| Gates::new(loading, index, Buffer::Qkv, gates_start)),
             stride: loading.design.stride(index, Buffer::Qkv),
         })

@@ -67,6 +67,10 @@ impl Loading<'_> {
         (!values.is_empty()).then(|| self.stream.buffer_of(values)).transpose()
     }
 
+    pub fn optional(&self, values: &Option<Vec<f32>>) -> Result<Option<DeviceBuffer>> {
+        self.vector(values.as_deref().unwrap_or_default())
+    }
+
     pub fn buffers<const N: usize>(&self, sizes: [usize; N]) -> Result<[DeviceBuffer; N]> {
         let all = sizes.iter().map(|&bytes| DeviceBuffer::new(self.gpu, bytes));
         let all = all.collect::<Result<Vec<_>>>()?;

@@ -4,10 +4,10 @@ use std::slice::from_ref;
 use std::sync::Arc;
 
 use super::design::{Design, Loading, address};
-use super::preparation::{Order, Preparation, Treatment};
-use super::product::{Curve, Epilogue, Matrix, Results, Storage};
+use super::preparation::{Order, Preparation, Rows, Treatment};
+use super::product::{Curve, Epilogue, Inputs, Matrix, Results, Storage};
 use crate::Result;
-use crate::device::cuda::{Address, DeviceBuffer};
+use crate::device::cuda::{Address, DeviceBuffer, Stream};
 use crate::ops::attention::DataType;
 use crate::ops::{self, Activation, Buffer, Op, Tensor};
 
@@ -172,6 +172,18 @@ impl Product {
             bias: loading.vector(&outline.biases.concat())?,
             results,
         })
+    }
+
+    /// Puts the rows in `room`, unless they can be multiplied as they are.
+    ///
+    /// # Safety
+    /// As for [`Preparation::launch`].
+    pub unsafe fn prepare(&self, stream: &Stream, rows: Rows, room: Inputs) -> Result<Inputs> {
+        match &self.preparation {
+            // SAFETY: the caller's promise.
+            Some(own) => unsafe { own.launch(stream, rows, room) },
+            None => Ok(Inputs::wide(rows.start)),
+        }
     }
 
     /// Dense ones.

@@ -132,10 +132,9 @@ impl Multiplier {
             Inputs { start: buffers.prepared.address(), scales: buffers.scales.address() };
         // SAFETY: the caller's promise.
         unsafe {
-            let inputs = match &product.preparation {
-                _ if results.ends_a_norm() => Inputs::wide(results.norm.weighed),
-                Some(own) => own.launch(stream, rows, prepared)?,
-                None => Inputs::wide(rows.start),
+            let inputs = match results.ends_a_norm() {
+                true => Inputs::wide(results.norm.weighed),
+                false => product.prepare(stream, rows, prepared)?,
             };
             self.multiply_prepared(stream, buffers, product, inputs, results)
         }

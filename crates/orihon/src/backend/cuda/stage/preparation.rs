@@ -95,7 +95,7 @@ impl Norm {
     pub fn new(loading: Loading, norm: &ops::Norm) -> Result<Self> {
         Ok(Self {
             weight: loading.stream.buffer_of(&norm.weight)?,
-            bias: loading.vector(norm.bias.as_deref().unwrap_or_default())?,
+            bias: loading.optional(&norm.bias)?,
             epsilon: norm.epsilon,
         })
     }

@@ -93,7 +93,7 @@ impl Experts {
             spread: Spread::of(design, op),
             route,
             combine,
-            corrections: loading.vector(op.routing.corrections.as_deref().unwrap_or_default())?,
+            corrections: loading.optional(&op.routing.corrections)?,
             scales: loading.stream.buffer_of(&op.routing.scales)?,
             routed: products(Outline::of_routed(design, op))?,
             shared: Outline::of_shared(design, op).map(products).transpose()?,
@@ -179,10 +179,7 @@ impl Experts {
             results.segments = Segments { table, rows: size as u32, filled };
             // SAFETY: the caller's promise.
             unsafe {
-                let inputs = match &product.preparation {
-                    Some(own) => own.launch(stream, rows, prepared)?,
-                    None => Inputs::wide(rows.start),
-                };
+                let inputs = product.prepare(stream, rows, prepared)?;
                 multiplier.multiply_prepared(stream, buffers, product, inputs, results)?;
             }
             rows = Rows { segments: (table, size as u32), ..Rows::first(output.address(), count) };

@@ -48,7 +48,7 @@ impl Router {
             weights: Stacked::new(loading, &op.weights),
             kernels: Self::specs().map(|spec| loading.kernels.get(&spec)),
             norm: Norm::new(loading, op.norm.as_ref().expect("a router has an RMS norm"))?,
-            bias: loading.vector(op.bias.as_deref().unwrap_or_default())?,
+            bias: loading.optional(&op.bias)?,
         })
     }
 

@@ -45,10 +45,6 @@ impl Strip {
         Self { tensor: tensor.clone(), rows: 0..tensor.rows }
     }
 
-    fn packing(&self) -> Packing {
-        Packing::of(&self.tensor)
-    }
-
     pub fn cut(&self, rows: usize) -> impl Iterator<Item = Self> {
         let from =
             move |start| Self { rows: start..self.rows.end.min(start + rows), ..self.clone() };
@@ -71,10 +67,10 @@ impl Design {
     pub fn stack(&mut self, weights: &[Arc<Tensor>]) -> Vec<Piece> {
         let mut runs = Vec::<Vec<Strip>>::new();
         for whole in weights.iter().map(Strip::whole) {
-            let most = self.most_rows(whole.packing());
+            let most = self.most_rows(Packing::of(&whole.tensor));
             for strip in whole.cut(most) {
                 let joins = |run: &&mut Vec<Strip>| {
-                    run[0].packing() == strip.packing()
+                    Packing::of(&run[0].tensor) == Packing::of(&strip.tensor)
                         && height(run).is_multiple_of(PANEL_ROWS)
                         && height(run) + strip.rows.len() <= most
                 };
@@ -117,7 +113,7 @@ impl Design {
 
     /// A tied head finds the embedding's sheets.
     fn piece(&mut self, strips: Vec<Strip>, matrices: Range<usize>, rows: Range<usize>) -> Piece {
-        let packing = strips[0].packing();
+        let packing = Packing::of(&strips[0].tensor);
         let sheet = Sheet { packing, strips };
         let index = self.sheets.iter().position(|known| *known == sheet).unwrap_or_else(|| {
             self.sheets.push(sheet);
