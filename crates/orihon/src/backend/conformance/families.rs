@@ -90,10 +90,6 @@ fn conforms(backend: &dyn Backend, mut maker: Maker) -> Verdict {
     within(error(&maker, &inputs, &outputs)?, rig.tolerance())
 }
 
-fn last_linear(maker: &mut Maker) -> &mut Linear {
-    maker.program.ops.iter_mut().flat_map(Op::linears_mut).last().expect("one was added")
-}
-
 fn layer_norm(maker: &mut Maker, width: usize) -> Norm {
     Norm { bias: Some(maker.vector(width, 0.3, 0.2)), ..maker.norm(width) }
 }
@@ -104,7 +100,7 @@ fn activations(maker: &mut Maker) {
         kinds.into_iter().flat_map(|kind| [Epilogue::Activate(kind), Epilogue::Gate(kind)])
     {
         maker.project(&vec![72; epilogue.factors()], true, epilogue, Inner);
-        last_linear(maker).norm = Some(layer_norm(maker, WIDTH));
+        maker.last_linear().norm = Some(layer_norm(maker, WIDTH));
         maker.add_back(Inner, 72, true);
     }
 }
@@ -119,7 +115,7 @@ fn sandwich(maker: &mut Maker) {
     normalise(maker, [PerLayer; 2], [48, 24]);
     maker.project(&[24], false, Epilogue::GateLayerInput(Activation::TanhGelu, 24), Inner);
     maker.add_back(Inner, 24, false);
-    let back = last_linear(maker);
+    let back = maker.last_linear();
     (back.epilogue, back.output) = (Epilogue::Store, Branch);
     normalise(maker, [Branch, Hidden], [WIDTH; 2]);
     normalise(maker, [Hidden; 2], [WIDTH; 2]);
@@ -219,9 +215,9 @@ fn recurrent(maker: &mut Maker, [head_size, value_size]: [usize; 2]) {
 fn experts(maker: &mut Maker, routing: &Routing, shared: Option<bool>) {
     let mut expert = |inner| {
         maker.project(&[inner; 2], true, Epilogue::Gate(Activation::Silu), Inner);
-        last_linear(maker).norm = None;
+        maker.last_linear().norm = None;
         maker.add_back(Inner, inner, true);
-        last_linear(maker).epilogue = Epilogue::Store;
+        maker.last_linear().epilogue = Epilogue::Store;
         let ops = maker.program.ops.split_off(0);
         std::array::from_fn(|half| ops[half].linears()[0].clone())
     };

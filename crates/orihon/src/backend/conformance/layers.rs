@@ -8,8 +8,7 @@ use crate::backend::Backend;
 use crate::memory::Pool;
 use crate::ops::quant::Quant;
 use crate::ops::{
-    Activation, Buffer, CacheGroup, Element, Embed, Entry, Epilogue, Form, Input, Lookup, Op,
-    Outcome, Output,
+    Buffer, CacheGroup, Element, Embed, Entry, Epilogue, Form, Input, Lookup, Op, Outcome, Output,
 };
 
 const ELEMENTS: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
@@ -159,17 +158,14 @@ fn products(backend: &dyn Backend, mut maker: Maker) -> Verdict {
 }
 
 fn feed_forward(backend: &dyn Backend, element: Element, hidden: usize, inner: usize) -> Verdict {
-    let biased = hidden < 100;
     let mut maker = Maker::new(element, hidden);
-    maker.project(&[inner, inner], biased, Epilogue::Gate(Activation::Silu), Buffer::Inner);
-    maker.add_back(Buffer::Inner, inner, biased);
+    maker.feed_forward(inner, [hidden < 100; 2]);
     products(backend, maker)
 }
 
 fn reordered(backend: &dyn Backend) -> Verdict {
     let mut maker = Maker::new(Element::Quant(Quant::Q4_0), 256);
-    maker.project(&[256, 256], false, Epilogue::Gate(Activation::Silu), Buffer::Inner);
-    maker.add_back(Buffer::Inner, 256, false);
+    maker.feed_forward(256, [false, false]);
     for op in &mut maker.program.ops {
         if let Op::Linear(linear) = op {
             linear.input_order = Some((0..256).map(|column| (37 * column + 11) % 256).collect());
@@ -186,9 +182,7 @@ fn stacked(backend: &dyn Backend) -> Verdict {
         maker.tensor(rows, 128, 0.1)
     });
     maker.element = Element::F16;
-    if let Some(Op::Linear(linear)) = maker.program.ops.last_mut() {
-        linear.weights[1..].clone_from_slice(&others);
-    }
+    maker.last_linear().weights[1..].clone_from_slice(&others);
     maker.add_back(Buffer::Inner, 120, false);
     products(backend, maker)
 }
@@ -198,9 +192,7 @@ fn stacked_quants(backend: &dyn Backend) -> Verdict {
     maker.project(&[48, 24, 16, 168], true, Epilogue::Store, Buffer::Inner);
     maker.element = Element::Quant(Quant::Q6K);
     let last = maker.tensor(168, 1280, 0.03);
-    if let Some(Op::Linear(linear)) = maker.program.ops.last_mut() {
-        linear.weights[3] = last;
-    }
+    maker.last_linear().weights[3] = last;
     maker.add_back(Buffer::Inner, 256, true);
     products(backend, maker)
 }
@@ -212,9 +204,7 @@ fn wide_ending(backend: &dyn Backend) -> Verdict {
         maker.project(&[96, 32], false, Epilogue::Store, Buffer::Inner);
         let quantised = std::mem::replace(&mut maker.element, Element::F32);
         let small = [12, 20].map(|rows| maker.tensor(rows, 128, 0.1));
-        if let Some(Op::Linear(linear)) = maker.program.ops.last_mut() {
-            linear.weights.extend(small);
-        }
+        maker.last_linear().weights.extend(small);
         maker.element = quantised;
         maker.add_back(Buffer::Inner, 160, false);
     }
@@ -224,8 +214,7 @@ fn wide_ending(backend: &dyn Backend) -> Verdict {
 fn in_fp8(backend: &dyn Backend, tile: [usize; 2]) -> Verdict {
     let mut maker = Maker::new(Element::Bf16, 384);
     maker.fp8_tile = Some(tile);
-    maker.project(&[336, 336], true, Epilogue::Gate(Activation::Silu), Buffer::Inner);
-    maker.add_back(Buffer::Inner, 336, false);
+    maker.feed_forward(336, [true, false]);
     products(backend, maker)
 }
 
@@ -247,8 +236,7 @@ fn whole_layers(backend: &dyn Backend, element: Element, fp8_tile: Option<[usize
             (qkv.weights[2], qkv.bias) = (values, Some(bias));
         }
         maker.element = element;
-        maker.project(&[256, 256], false, Epilogue::Gate(Activation::Silu), Buffer::Inner);
-        maker.add_back(Buffer::Inner, 256, true);
+        maker.feed_forward(256, [false, true]);
     }
     let inputs = inputs(&mut maker, &Vec::from_iter((1..=35).chain([70])));
     let mut rig = Rig::new(backend, &maker.program, None)?;
@@ -342,8 +330,7 @@ fn far_pages(backend: &dyn Backend) -> Verdict {
 
 fn invariance(backend: &dyn Backend, kv_type: Element) -> Verdict {
     let mut maker = attending(Element::Bf16, &[heads(6, 2, 64, None), heads(2, 1, 32, Some(270))]);
-    maker.project(&[168, 168], true, Epilogue::Gate(Activation::Silu), Buffer::Inner);
-    maker.add_back(Buffer::Inner, 168, false);
+    maker.feed_forward(168, [true, false]);
     maker.element = Element::Quant(Quant::Q4_0);
     maker.project(&[256], false, Epilogue::Store, Buffer::Inner);
     maker.element = Element::Quant(Quant::Q6K);

@@ -42,6 +42,15 @@ fn bare_head(backend: &dyn Backend, vocabulary: usize) -> Result<(Rig, Matrix), 
     Ok((Rig::new(backend, &maker.program, None)?, logits.collect()))
 }
 
+/// A stage that is only an embedding, and a head with the same weights.
+fn tied_head(backend: &dyn Backend) -> Result<(Rig, Head), Failure> {
+    let mut maker = Maker::new(Element::F16, WIDTH);
+    let head = head(&mut maker, 403);
+    let embed = Embed::new(head.weight.clone(), Lookup::Token);
+    maker.program.ops = vec![Op::Embed(embed), Op::Head(head.clone())];
+    Ok((Rig::new(backend, &maker.program, None)?, head))
+}
+
 fn unit(index: usize) -> Vec<f32> {
     (0..WIDTH).map(|column| f32::from(column == index % WIDTH)).collect()
 }
@@ -165,12 +174,8 @@ fn not_finite(backend: &dyn Backend) -> Verdict {
 
 /// With a tied head each token predicts itself by far, unless the penalty counts it.
 fn chained(backend: &dyn Backend) -> Verdict {
-    let mut maker = Maker::new(Element::F16, WIDTH);
-    let head = head(&mut maker, 403);
+    let (mut rig, head) = tied_head(backend)?;
     let logits = reference::logits(&head, &reference::matrix(&head.weight)?)?;
-    maker.program.ops =
-        vec![Op::Embed(Embed::new(head.weight.clone(), Lookup::Token)), Op::Head(head)];
-    let mut rig = Rig::new(backend, &maker.program, None)?;
     let start = |tokens: &[u32]| entry(Input::Tokens(tokens.into()), greedy(Vec::new(), 0.0));
     let follow = |from, picks| entry(Input::Sampled { entry: from }, picks);
     let listed = vec![Adjustment { token: 30, ..Adjustment::default() }];
@@ -199,11 +204,7 @@ fn chained(backend: &dyn Backend) -> Verdict {
 /// Each step allows only the token after the last one that was waited for, with the queue full.
 fn late_masks(backend: &dyn Backend) -> Verdict {
     const STEPS: u32 = 40;
-    let mut maker = Maker::new(Element::F16, WIDTH);
-    let head = head(&mut maker, 403);
-    maker.program.ops =
-        vec![Op::Embed(Embed::new(head.weight.clone(), Lookup::Token)), Op::Head(head)];
-    let (mut rig, last) = (Rig::new(backend, &maker.program, None)?, Arc::new(AtomicU32::new(0)));
+    let (mut rig, last) = (tied_head(backend)?.0, Arc::new(AtomicU32::new(0)));
     let (depth, mut submitted) = (rig.stage.limits().steps_in_flight as u32, 0);
     for expected in 1..=STEPS {
         while submitted < STEPS.min(expected - 1 + depth) {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::ops::{
-    Attend, Buffer, CacheGroup, CacheLayer, Element, Epilogue, Linear, Norm, Op, Program, Rope,
-    RopeAndStore, Source, Tensor, random,
+    Activation, Attend, Buffer, CacheGroup, CacheLayer, Element, Epilogue, Linear, Norm, Op,
+    Program, Rope, RopeAndStore, Source, Tensor, random,
 };
 
 /// The shape of some attention layers that share a cache group.
@@ -81,6 +81,16 @@ impl Maker {
         let (norm, epilogue, output) = (None, Epilogue::Add, Buffer::Hidden);
         let linear = Linear { input, norm, input_order: None, weights, bias, epilogue, output };
         self.program.ops.push(Op::Linear(linear));
+    }
+
+    /// A gate with SiLU, and the product that adds it back.
+    pub fn feed_forward(&mut self, inner: usize, biased: [bool; 2]) {
+        self.project(&[inner; 2], biased[0], Epilogue::Gate(Activation::Silu), Buffer::Inner);
+        self.add_back(Buffer::Inner, inner, biased[1]);
+    }
+
+    pub fn last_linear(&mut self) -> &mut Linear {
+        self.program.ops.iter_mut().flat_map(Op::linears_mut).last().expect("one was added")
     }
 
     /// With a rope of the same number, which turns this many values.
