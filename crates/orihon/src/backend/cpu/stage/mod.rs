@@ -9,6 +9,7 @@ mod head;
 mod linear;
 mod norm;
 mod pipeline;
+mod pooling;
 mod prepared;
 mod quantised;
 mod recur;

@@ -1,9 +1,9 @@
-//! Normalisation, and the ops that are little more.
+//! Normalisation, within other ops and as one of its own.
 
 use super::pool::{PerThread, Pool};
 use super::rows::Rows;
 use super::simd::{LANES, Simd, padded};
-use crate::ops::{self, Norm, Normalise, Pooling};
+use crate::ops::{Norm, Normalise};
 
 /// Fewer rows than this are not worth another thread in work that is linear in their width.
 const ROWS_PER_TASK: usize = 8;
@@ -78,35 +78,4 @@ pub fn run<S: Simd>(
             },
         );
     });
-}
-
-/// `rows` are an entry's, and not empty.
-pub fn pool_rows<'a, S: Simd>(
-    simd: S,
-    op: &ops::Pool,
-    rows: impl ExactSizeIterator<Item = &'a [f32]>,
-) -> Vec<f32> {
-    let (skipped, count) = match op.pooling {
-        Pooling::First => (0, 1),
-        Pooling::Last => (rows.len() - 1, 1),
-        Pooling::Mean | Pooling::Highest => (0, rows.len()),
-    };
-    let normed = rows.skip(skipped).take(count).map(|row| {
-        let mut row = row.to_vec();
-        op.norm.iter().for_each(|norm| normalise(simd, norm, &mut row));
-        row
-    });
-    let pooled = normed.reduce(|mut pooled, row| {
-        let pairs = pooled.iter_mut().zip(row);
-        match op.pooling {
-            // Not `max`, which would hide a NaN.
-            Pooling::Highest => {
-                pairs.for_each(|(a, b)| *a = if b > *a || b.is_nan() { b } else { *a })
-            }
-            _ => pairs.for_each(|(a, b)| *a += b),
-        }
-        pooled
-    });
-    let share = if op.pooling == Pooling::Mean { (count as f32).recip() } else { 1.0 };
-    pooled.into_iter().flatten().map(|value| value * share).collect()
 }

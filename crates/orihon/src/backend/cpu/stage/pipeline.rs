@@ -13,7 +13,7 @@ use super::rope::{self, Angles, Run};
 use super::rows::Rows;
 use super::simd::Simd;
 use super::weights::{Matrix, Placement, Weights};
-use super::{norm, recur};
+use super::{norm, pooling, recur};
 use crate::ops::{self, Buffer, Input, Keeping, Lookup, Op, Outcome, Output, Program, Step};
 
 /// Enough for the products to reach their full rate. More would only make streams wait longer.
@@ -250,7 +250,7 @@ impl<S: Simd> Pipeline<S> {
                 Output::Hidden => Outcome::Hidden(rows.map(|row| state(row).to_vec()).collect()),
                 Output::Pooled => {
                     let op = self.pooling.as_ref().expect("the output is admitted");
-                    Outcome::of_pooled(norm::pool_rows(self.simd, op, rows.map(state)))
+                    Outcome::of_pooled(pooling::pool_rows(self.simd, op, rows.map(state)))
                 }
             })
             .collect();
