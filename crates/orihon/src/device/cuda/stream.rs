@@ -57,14 +57,6 @@ impl Stream {
         check("computing on the GPU", unsafe { sys::cuStreamSynchronize(self.handle) })
     }
 
-    /// Copies `bytes` to `offset` in `buffer`, and waits for it.
-    pub fn write(&self, buffer: &DeviceBuffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        assert!(offset + bytes.len() <= buffer.bytes());
-        // SAFETY: the range is within the buffer, and `bytes` outlives the wait.
-        unsafe { self.upload(buffer.address() + offset as u64, bytes) }?;
-        self.synchronise()
-    }
-
     /// Refuses `what` while a graph is being captured.
     pub fn refuse_in_capture(&self, what: &str) -> Result<()> {
         // SAFETY: the stream is alive, and the call writes the status.
@@ -102,7 +94,9 @@ impl Stream {
     /// A new buffer that holds `values`.
     pub fn buffer_of<T: bytemuck::Pod>(&self, values: &[T]) -> Result<DeviceBuffer> {
         let buffer = DeviceBuffer::new(&self.gpu, size_of_val(values))?;
-        self.write(&buffer, 0, bytemuck::cast_slice(values)).map(|()| buffer)
+        // SAFETY: the buffer is that large, and `values` outlive the wait.
+        unsafe { self.upload(buffer.address(), bytemuck::cast_slice(values)) }?;
+        self.synchronise().map(|()| buffer)
     }
 
     /// # Safety
