@@ -1,6 +1,6 @@
 //! A folder of model files, some of which may still be on the hub.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use super::document::file_fault;
@@ -87,13 +87,23 @@ impl<'a> Folder<'a> {
     /// Lets the cache remember that the hub has none of these files.
     pub fn note_absent(&self, names: &[&str]) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
-        names.iter().try_for_each(|name| remote.note_if_absent(name))
+        names.iter().try_for_each(|name| remote.offers(name).map(drop))
+    }
+
+    /// Whether a file is on this disk already.
+    pub fn holds(&self, name: &str) -> bool {
+        self.path.join(name).is_file()
+    }
+
+    /// Where a file has to come from, unless it is here.
+    fn remote_for(&self, name: &str) -> Option<&Remote<'a>> {
+        self.remote.as_deref().filter(|_| !self.path.join(name).exists())
     }
 
     /// The path of a file, which is downloaded first if need be.
     pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.path.join(name);
-        if let Some(remote) = self.remote.as_ref().filter(|_| !path.exists()) {
+        if let Some(remote) = self.remote_for(name) {
             remote.fetch(name)?;
         }
         match fs::metadata(&path) {
@@ -111,19 +121,16 @@ impl<'a> Folder<'a> {
     }
 
     pub fn weights_file(&self, name: &str) -> Result<Option<WeightsFile>> {
-        let path = self.path.join(name);
-        let remote = self.remote.as_ref().filter(|_| !path.exists());
-        match remote.map(|remote| remote.pieces(name)).transpose()?.flatten() {
-            Some(pieces) => WeightsFile::in_pieces(path, pieces).map(Some),
+        match self.remote_for(name).map(|remote| remote.pieces(name)).transpose()?.flatten() {
+            Some(pieces) => WeightsFile::in_pieces(self.path.join(name), pieces).map(Some),
             None => self.find(name)?.map(|path| WeightsFile::open(&path)).transpose(),
         }
     }
 
     /// A large file that is still on the hub, to be read in part before all of it is fetched.
     pub fn preview(&self, name: &str) -> Option<WeightsFile> {
-        let path = self.path.join(name);
-        let pieces = self.remote.as_ref().filter(|_| !path.exists())?.preview(name)?;
-        WeightsFile::in_pieces(path, pieces).ok()
+        let pieces = self.remote_for(name)?.preview(name)?;
+        WeightsFile::in_pieces(self.path.join(name), pieces).ok()
     }
 
     pub fn document(&self, name: &str) -> Result<Option<Document>> {
@@ -170,4 +177,9 @@ impl<'a> Folder<'a> {
 pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+/// Whether a path that a checkpoint gives leads into its folder.
+pub fn is_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|c| matches!(c, Component::Normal(_)))
 }

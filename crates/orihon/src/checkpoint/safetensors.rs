@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
-use std::path::{Component, Path};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::document::{LFS_POINTER, LFS_REMEDY, file_fault};
+use super::folder::is_inside;
 use super::weights::{Arrangement, Dialect, Stored};
 use super::weights_file::WeightsFile;
 use super::{CONFIG, Folder, Json, WEIGHTS, WEIGHTS_INDEX, Weights};
@@ -45,16 +45,11 @@ pub fn read_file(file: WeightsFile) -> Result<Weights> {
     Ok(Weights::stored(file.path.clone(), read_header(file)?, DIALECT))
 }
 
-/// Whether a path that a checkpoint gives leads into its folder.
-pub fn is_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|c| matches!(c, Component::Normal(_)))
-}
-
 /// Whether all the weights' files are in a local folder.
 pub fn all_present(folder: &Folder) -> bool {
-    let present = |name: &str| folder.path().join(name).is_file();
     let shards = || weight_map(&folder.json(WEIGHTS_INDEX).ok()??).ok();
-    present(WEIGHTS) || shards().is_some_and(|shards| shards.values().all(|name| present(name)))
+    folder.holds(WEIGHTS)
+        || shards().is_some_and(|shards| shards.values().all(|name| folder.holds(name)))
 }
 
 fn weight_map(index: &Json) -> Result<BTreeMap<String, String>> {

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::json;
 
+use super::folder::is_inside;
 use super::{Folder, Json, TOKENIZER_CONFIG, WEIGHTS, safetensors};
 use crate::Result;
 use crate::ops::{Pooling, Readout};
@@ -52,7 +53,7 @@ pub fn read(folder: &Folder) -> Result<Sentences> {
     }
     sentences.read_settings(folder)?;
     for (index, Module { path, class }) in modules.iter().enumerate() {
-        let file = |name: &str| match safetensors::is_inside(path) {
+        let file = |name: &str| match is_inside(path) {
             true => Ok(format!("{path}/{name}")),
             false => Err(listing.fault(format!("names {path:?}, which is no folder of the model"))),
         };

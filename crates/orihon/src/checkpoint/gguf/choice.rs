@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::parts;
-use crate::checkpoint::safetensors::is_inside;
+use crate::checkpoint::folder::is_inside;
 use crate::{Error, Result};
 
 /// macOS leaves a `._` file beside each one that it copies. The last four are llama.cpp's drafts.

@@ -79,13 +79,18 @@ impl Snapshot {
         self.repository.path.join("snapshots").join(&self.commit)
     }
 
+    pub fn is_named(&self, revision: &str) -> bool {
+        revision == self.commit
+            || read_ref(&self.repository.path, revision).as_ref() == Some(&self.commit)
+    }
+
     /// Notes that `revision` is at this commit now.
     pub fn name_as(&self, revision: &str) -> Result<()> {
-        let (repository, commit) = (&self.repository.path, &self.commit);
-        if revision == commit || read_ref(repository, revision).as_ref() == Some(commit) {
+        if self.is_named(revision) {
             return Ok(());
         }
-        replace(&repository.join("refs").join(revision), |new| fs::write(new, commit))
+        let path = self.repository.path.join("refs").join(revision);
+        replace(&path, |new| fs::write(new, &self.commit))
     }
 
     /// Whether the file is here, or is known not to exist.

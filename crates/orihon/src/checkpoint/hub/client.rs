@@ -37,6 +37,7 @@ pub struct Listing {
 }
 
 /// What the hub says of a file before it is fetched.
+#[derive(Clone)]
 pub struct Description {
     /// Names the content. Safe to put in a path.
     pub etag: String,

@@ -88,7 +88,9 @@ fn a_large_file_of_an_unknown_family_is_refused_by_its_header() {
     let settings = Settings { large_bytes: 100_000, ..hub.settings() };
     assert_refused(family("org/model:Q2_K", &settings, Fetch::Missing), &["rwkv9"]);
     assert!(hub.state().weight_bytes_sent < unknown.len() / 2);
+    hub.state().weights_described = 0;
     assert_eq!(family("org/model:Q4_K_M", &settings, Fetch::Missing).unwrap(), "qwen3");
+    assert_eq!(hub.state().weights_described, 1);
 }
 
 #[test]

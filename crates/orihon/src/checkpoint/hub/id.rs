@@ -34,6 +34,11 @@ impl RepoId {
         let quant = quant.map(String::from);
         valid.then(|| Self { name: name.into(), revision: revision.into(), quant })
     }
+
+    /// As it is displayed, and then the choice of a file.
+    pub fn with_quant(&self) -> String {
+        self.quant.as_ref().map_or_else(|| self.to_string(), |quant| format!("{self}:{quant}"))
+    }
 }
 
 /// Whether `word` can be a file's name on any system, and nothing more than that.

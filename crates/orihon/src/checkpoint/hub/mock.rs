@@ -45,6 +45,8 @@ pub struct State {
     /// The bytes of weights that will still be sent, over all requests.
     pub allowance: Option<usize>,
     pub requests: usize,
+    /// Of those, the ones for a description of weights.
+    pub weights_described: usize,
     pub weight_bytes_sent: usize,
 }
 
@@ -135,6 +137,7 @@ impl Request {
 
     fn answer(&self, folder: &Path, endpoint: &str, state: &mut State) -> Vec<u8> {
         state.requests += 1;
+        state.weights_described += usize::from(self.is_head && is_weights(&self.path));
         if let Some((status, headers)) = state.refusals.pop() {
             return reply(status, headers, &[]);
         }

@@ -15,6 +15,9 @@ pub mod mock;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+
 pub use cache::{main_snapshot, snapshots};
 pub use id::{RepoId, is_plain, is_sha256};
 pub use pieces::Pieces;
@@ -27,9 +30,10 @@ use super::{
     WEIGHTS_INDEX, safetensors, sentences, text_files,
 };
 use crate::bytes::Bytes;
+use crate::lock::lock;
 use crate::{Error, Result};
 use cache::{Repository, Snapshot};
-use client::Client;
+use client::{Client, Description};
 
 /// What may be downloaded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +55,8 @@ pub struct Remote<'a> {
     client: Client,
     snapshot: Snapshot,
     files: Vec<String>,
+    /// Of the files that were asked about. Within a commit they cannot change.
+    descriptions: Mutex<HashMap<String, Description>>,
     fetch: Fetch,
     progress: Progress<'a>,
 }
@@ -79,7 +85,7 @@ pub fn open(
     }
     if offline {
         let remedy = if settings.offline { "unset HF_HUB_OFFLINE" } else { "use `orihon pull`" };
-        let id = quant.map_or_else(|| id.to_string(), |quant| format!("{id}:{quant}"));
+        let id = id.with_quant();
         let (state, cache) =
             (if cached.is_some() { "incomplete" } else { "not" }, settings.cache.display());
         return Err(Error::checkpoint(format!(
@@ -103,7 +109,8 @@ pub fn open(
     if cached.is_none() {
         snapshot.name_as(&client.id.revision)?;
     }
-    let remote = Remote { client, snapshot, files, fetch, progress };
+    let remote =
+        Remote { client, snapshot, files, descriptions: Mutex::default(), fetch, progress };
     remote.replace_older()?;
     Ok(Folder::new(remote.snapshot.path(), Some(remote)))
 }
@@ -115,12 +122,11 @@ fn can_run(folder: &Folder, quant: Option<&str>) -> bool {
 }
 
 pub fn has_all_parts(folder: &Folder, name: &str) -> bool {
-    parts::names(name).all(|part| folder.path().join(part).is_file())
+    parts::names(name).all(|part| folder.holds(&part))
 }
 
 pub fn has_safetensors(folder: &Folder) -> bool {
-    [CONFIG, TOKENIZER].iter().all(|name| folder.path().join(name).is_file())
-        && safetensors::all_present(folder)
+    [CONFIG, TOKENIZER].iter().all(|name| folder.holds(name)) && safetensors::all_present(folder)
 }
 
 /// Whether the optional files that shape answers are all here, or known not to exist. Another
@@ -152,49 +158,64 @@ impl Remote<'_> {
         self.files.iter().any(|file| file == name)
     }
 
+    /// Whether the commit has this file. The cache remembers it if not.
+    pub fn offers(&self, name: &str) -> Result<bool> {
+        if self.has(name) { Ok(true) } else { self.snapshot.mark_absent(name).map(|()| false) }
+    }
+
+    fn describe(&self, name: &str) -> Result<Description> {
+        if let Some(known) = lock(&self.descriptions).get(name) {
+            return Ok(known.clone());
+        }
+        let new = transfer::retrying(|| 0, || self.client.describe(&self.snapshot.commit, name))?;
+        lock(&self.descriptions).insert(name.into(), new.clone());
+        Ok(new)
+    }
+
     /// The revision stays at its older commit until the model can run from this one.
     fn replace_older(&self) -> Result<()> {
         let RepoId { revision, quant, .. } = self.id();
-        let is_ready = can_run(&Folder::new(self.snapshot.path(), None), quant.as_deref());
-        if is_ready { self.snapshot.name_as(revision) } else { Ok(()) }
+        let moves = !self.snapshot.is_named(revision)
+            && can_run(&Folder::new(self.snapshot.path(), None), quant.as_deref());
+        if moves { self.snapshot.name_as(revision) } else { Ok(()) }
     }
 
     /// Unless the file is to be fetched whole.
     pub fn pieces(&self, name: &str) -> Result<Option<Pieces>> {
-        let is_wanted = self.fetch == Fetch::Pieces && self.has(name);
-        if is_wanted { Pieces::open(&self.client, &self.snapshot, name, 0) } else { Ok(None) }
+        if self.fetch == Fetch::Pieces { self.pieces_if_over(0, name) } else { Ok(None) }
     }
 
     /// If the file is large, and is to be fetched whole.
     pub fn preview(&self, name: &str) -> Option<Pieces> {
-        let is_wanted = matches!(self.fetch, Fetch::Missing | Fetch::Newest) && self.has(name);
-        let open = || Pieces::open(&self.client, &self.snapshot, name, self.client.large_bytes);
+        let is_wanted = matches!(self.fetch, Fetch::Missing | Fetch::Newest);
         // The download meets any error again.
-        is_wanted.then(open)?.ok()?
+        is_wanted.then(|| self.pieces_if_over(self.client.large_bytes, name))?.ok()?
     }
 
-    /// Lets the cache remember it, if the commit has no such file.
-    pub fn note_if_absent(&self, name: &str) -> Result<()> {
-        if self.has(name) { Ok(()) } else { self.snapshot.mark_absent(name) }
-    }
-
-    /// Brings a file into the snapshot, or notes there that the commit has no such file.
-    pub fn fetch(&self, name: &str) -> Result<()> {
-        if !self.has(name) {
-            return self.snapshot.mark_absent(name);
+    fn pieces_if_over(&self, bytes: u64, name: &str) -> Result<Option<Pieces>> {
+        let description = self.has(name).then(|| self.describe(name)).transpose()?;
+        match description.filter(|own| own.size.is_none_or(|size| size > bytes)) {
+            Some(description) => Pieces::open(&self.client, &self.snapshot, name, description),
+            None => Ok(None),
         }
+    }
+
+    /// Brings a file into the snapshot, if the commit has it.
+    pub fn fetch(&self, name: &str) -> Result<()> {
+        if !self.offers(name)? {
+            return Ok(());
+        }
+        let description = self.describe(name)?;
         let is_weights =
             [".gguf", ".safetensors"].iter().any(|end| name.to_lowercase().ends_with(end));
         if is_weights && self.fetch == Fetch::NoWeights {
-            let size = self.client.describe(&self.snapshot.commit, name)?.size;
-            let size = size.map(|size| format!(" ({})", Bytes(size as usize))).unwrap_or_default();
-            let id = self.id();
-            let source = id.quant.as_ref().map_or_else(|| id.to_string(), |q| format!("{id}:{q}"));
+            let size = description.size.map(|size| format!(" ({})", Bytes(size as usize)));
+            let (size, source) = (size.unwrap_or_default(), self.id().with_quant());
             return Err(Error::checkpoint(format!(
                 "{name}{size} is not on this disk; `orihon pull {source}` downloads the model"
             )));
         }
-        transfer::fetch(&self.client, &self.snapshot, name, self.progress)?;
+        transfer::fetch(&self.client, &self.snapshot, name, &description, self.progress)?;
         self.replace_older()
     }
 }

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use super::cache::{Snapshot, open_for_append, unwritable, writing};
-use super::client::{Client, Failure};
+use super::client::{Client, Description, Failure};
 use super::transfer::retrying;
 use crate::bytes::Bytes;
 use crate::lock::lock;
@@ -41,18 +41,14 @@ pub fn discard(snapshot: &Snapshot, etag: &str) {
 }
 
 impl Pieces {
-    /// `None` if the file has no more than `least_bytes` or is in the cache, or unless the hub
-    /// gives its size and digest.
+    /// `None` if the file is in the cache, or unless the hub gives its size and digest.
     pub fn open(
         client: &Client,
         snapshot: &Snapshot,
         name: &str,
-        least_bytes: u64,
+        description: Description,
     ) -> Result<Option<Self>> {
-        let commit = snapshot.commit.clone();
-        let description = retrying(|| 0, || client.describe(&commit, name))?;
-        let is_small = description.size.is_some_and(|size| size <= least_bytes);
-        if is_small || snapshot.blob(&description.etag).is_file() {
+        if snapshot.blob(&description.etag).is_file() {
             return Ok(None);
         }
         let Some(size) = description.size.filter(|_| description.sha256().is_some()) else {
@@ -74,7 +70,7 @@ impl Pieces {
         let listed = fs::read_to_string(&list).unwrap_or_default();
         let mut present = Vec::from_iter(listed.split_inclusive('\n').filter_map(range));
         present.sort_by_key(|range| range.start);
-        let (client, name) = (client.clone(), name.into());
+        let (client, commit, name) = (client.clone(), snapshot.commit.clone(), name.into());
         Ok(Some(Self { data, sha256, client, commit, name, list, present: present.into() }))
     }
 

@@ -56,10 +56,14 @@ struct Transfer<'a> {
     progress: Progress<'a>,
 }
 
-pub fn fetch(client: &Client, snapshot: &Snapshot, name: &str, progress: Progress) -> Result<()> {
-    let commit = &snapshot.commit;
-    let description = &retrying(|| 0, || client.describe(commit, name))?;
-    let etag = &description.etag;
+pub fn fetch(
+    client: &Client,
+    snapshot: &Snapshot,
+    name: &str,
+    description: &Description,
+    progress: Progress,
+) -> Result<()> {
+    let (commit, etag) = (&snapshot.commit, &description.etag);
     let (blob, partial) = (snapshot.blob(etag), &snapshot.partial_blob(etag));
     if !blob.is_file() {
         let transfer = Transfer { client, commit, name, description, partial, progress };
