@@ -49,6 +49,16 @@ pub struct Stored {
     pub arrangement: Arrangement,
 }
 
+impl Stored {
+    pub fn fault(&self, name: &str, problem: impl Display) -> Error {
+        file_fault(&self.file.path, format!("tensor {name} {problem}"))
+    }
+
+    pub fn supported_element(&self, name: &str) -> Result<Element> {
+        self.element.clone().map_err(|other| self.fault(name, format!("has type {other}")))
+    }
+}
+
 /// How a stored tensor differs from transformers'.
 #[derive(Clone, Copy)]
 pub enum Arrangement {
@@ -220,7 +230,7 @@ impl Weights {
         let Self::Stored { tensors, dialect, .. } = self else { return Ok(()) };
         tensors.iter().find(|(name, _)| !spare(name)).map_or(Ok(()), |(name, stored)| {
             let problem = format!("has no place in the model that {} describes", dialect.config);
-            Err(file_fault(&stored.file.path, format!("tensor {name} {problem}")))
+            Err(stored.fault(name, problem))
         })
     }
 
@@ -232,21 +242,20 @@ impl Weights {
             Self::Stored { listing, tensors, dialect, skims } => {
                 let name = (dialect.stored_name)(name).unwrap_or_else(|| name.into());
                 let missing = || file_fault(listing, format!("tensor {name} is missing"));
-                let Stored { element, dtype, shape, file, offset, .. } =
-                    tensors.remove(&name).ok_or_else(missing)?;
-                let fault = |problem| file_fault(&file.path, format!("tensor {name} {problem}"));
+                let stored = tensors.remove(&name).ok_or_else(missing)?;
+                let Stored { dtype, ref shape, ref file, offset, .. } = stored;
                 let element = match codes.zip(dtype) {
-                    None => element,
+                    None => stored.supported_element(&name)?,
                     Some((wanted, found)) if wanted != found => {
-                        Err(format!("{found}, not {wanted}"))
+                        return Err(stored.fault(&name, format!("has type {found}, not {wanted}")));
                     }
-                    Some((Dtype::F8_E4M3 | Dtype::U8, _)) => Ok(Element::Fp8),
-                    Some(_) => Ok(Element::F32),
+                    Some((Dtype::F8_E4M3 | Dtype::U8, _)) => Element::Fp8,
+                    Some(_) => Element::F32,
                 };
-                let element = element.map_err(|other| fault(format!("has type {other}")))?;
                 if shape != expected {
-                    let config = dialect.config;
-                    return Err(fault(format!("is {shape:?}, but {config} implies {expected:?}")));
+                    let problem =
+                        format!("is {shape:?}, but {} implies {expected:?}", dialect.config);
+                    return Err(stored.fault(&name, problem));
                 }
                 let tensor = Tensor { name, element, rows, columns, source: file.source(offset) };
                 if !*skims {

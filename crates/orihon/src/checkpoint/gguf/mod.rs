@@ -3,6 +3,7 @@
 pub mod choice;
 mod config;
 mod cursor;
+mod fused;
 mod header;
 mod metadata;
 pub mod parts;

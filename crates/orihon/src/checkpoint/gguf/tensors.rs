@@ -134,25 +134,6 @@ pub fn as_one_row(tensor: &mut Stored) {
     }
 }
 
-/// Parts each matrix of the module `joined` in two, of which the second has `rows`. One that cannot
-/// be parted stays, and is refused as a leftover.
-pub fn part(tensors: &mut Tensors, joined: &str, parts: [&str; 2], rows: usize) {
-    let ending = format!(".{joined}.weight");
-    for name in Vec::from_iter(tensors.keys().filter(|name| name.ends_with(&ending)).cloned()) {
-        let whole = tensors[&name].clone();
-        if let (&[height, columns], Ok(element)) = (&whole.shape[..], &whole.element)
-            && height > rows
-        {
-            tensors.remove(&name);
-            for (part, rows) in parts.into_iter().zip([0..height - rows, height - rows..height]) {
-                let offset = whole.offset + (rows.start * element.bytes(columns)) as u64;
-                let stored = Stored { shape: vec![rows.len(), columns], offset, ..whole.clone() };
-                tensors.insert(name.replace(joined, part), stored);
-            }
-        }
-    }
-}
-
 /// Ollama keeps the encoders of images and sound in the same file as the language model.
 pub fn drop_other_senses(tensors: &mut Tensors) {
     let before = tensors.len();

@@ -137,6 +137,73 @@ fn biases_are_found_by_their_tensors() {
     assert!(linears(&load(&draft).unwrap().program).all(|linear| linear.bias.is_some()));
 }
 
+/// As the converter's `--fuse-qkv` leaves it.
+fn fused(mut draft: Draft) -> Draft {
+    for name in Vec::from_iter(draft.tensors.keys().filter(|n| n.contains(".attn_v.")).cloned()) {
+        let [mut whole, keys, values] = ["attn_q", "attn_k", "attn_v"]
+            .map(|module| draft.tensors.remove(&name.replace("attn_v", module)).unwrap());
+        for part in [keys, values] {
+            assert_eq!(part.kind, whole.kind, "{name}");
+            whole.shape[0] += part.shape[0];
+            whole.data.extend(part.data);
+        }
+        draft.tensors.insert(name.replace("attn_v", "attn_qkv"), whole);
+    }
+    draft
+}
+
+#[test]
+fn fused_queries_keys_and_values_give_the_same_products() {
+    let mut quantised = Draft::of("llama");
+    for (name, tensor) in &mut quantised.tensors {
+        if name.contains(".attn_") && tensor.shape.len() == 2 {
+            let values = (0..tensor.shape.iter().product()).map(|at: usize| (at as f32).sin());
+            *tensor = DraftTensor::of(
+                Element::Quant(Quant::Q4_0),
+                &tensor.shape,
+                &Vec::from_iter(values),
+            );
+        }
+    }
+    let products = |draft: &Draft| {
+        let saved = draft.save();
+        let program = build(&saved.open().unwrap()).unwrap().program;
+        let matrices = Vec::from_iter(program.matrices().map(|matrix| matrix.to_f32().unwrap()));
+        (matrices, Vec::from_iter(linears(&program).map(|linear| linear.bias.clone())))
+    };
+    let names = [
+        "llama",
+        "qwen2",
+        "qwen3_5_text",
+        "gemma3_text",
+        "gemma4",
+        "gemma4_moe",
+        "gpt_oss",
+        "bert",
+    ];
+    for (name, draft) in
+        names.map(|name| (name, Draft::of(name))).into_iter().chain([("q4_0", quantised)])
+    {
+        let joined = fused(draft.clone());
+        assert!(joined.tensors.len() < draft.tensors.len(), "{name}");
+        assert!(products(&joined) == products(&draft), "{name}");
+    }
+}
+
+#[test]
+fn a_fused_tensor_that_cannot_be_cut_is_refused_by_its_own_name() {
+    const NAME: &str = "blk.0.attn_qkv.weight";
+    let draft = fused(Draft::of("llama"));
+    let with = |name, tensor| load(&draft.clone().with_tensor(name, tensor));
+    for rows in [100, 192, 321] {
+        assert_refused(with(NAME, filled(Element::F32, &[rows, 192])), &[NAME, "cannot be cut"]);
+    }
+    let unknown = DraftTensor { kind: 16, ..draft.tensors[NAME].clone() };
+    assert_refused(with(NAME, unknown), &[NAME, "has type IQ2_XXS"]);
+    let keys = filled(Element::F32, &[64, 192]);
+    assert_refused(with("blk.0.attn_k.weight", keys), &[NAME, "also stored by itself"]);
+}
+
 #[test]
 fn vision_tensors_are_skipped_and_other_faults_name_the_files_own_tensor() {
     let with = |name, shape: &[usize]| {

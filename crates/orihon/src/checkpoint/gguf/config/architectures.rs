@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::super::fused;
 use super::super::tensors::{self, arrange};
 use super::rotary::{INNER, KV_HEADS};
 use super::{Translation, gemma, mixtures};
@@ -98,6 +99,7 @@ fn gpt2(config: &mut Translation) -> Result<()> {
 
 /// RoBERTa has this name too, with the positions before its first one cut off.
 fn bert(config: &mut Translation) -> Result<()> {
+    fused::part_attention(config.tensors, false)?;
     older(config, ["layer_norm_eps", "max_position_embeddings"])?;
     if config.take("attention.causal")? == Some(true.into()) {
         return Err(config.fault("attention.causal", "is true, which is not supported"));

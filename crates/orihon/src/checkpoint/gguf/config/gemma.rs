@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::super::fused;
 use super::super::tensors::{self, layer_of};
 use super::Translation;
 use super::rotary::{KIND, TURNED};
@@ -66,6 +67,7 @@ fn windows(config: &mut Translation) -> Result<Option<Vec<bool>>> {
 }
 
 pub fn fourth(config: &mut Translation) -> Result<()> {
+    fused::part_attention(config.tensors, false)?;
     config.norms_and_rope()?;
     softcap(config)?;
     config.copy(&[LOCAL_BASE, ("attention.shared_kv_layers", "num_kv_shared_layers")])?;

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::super::fused;
 use super::super::tensors::{self, arrange};
 use super::rotary::{INNER, TURNED};
 use super::{Keys, Translation};
@@ -103,8 +104,9 @@ pub fn qwen3_5(config: &mut Translation) -> Result<()> {
     config.fields[TILED_HEADS] = true.into();
 
     tensors::mark_added_ones(config.tensors);
-    tensors::part(config.tensors, "attn_qkv_gate", ["attn_qkv", "attn_gate"], values);
-    tensors::part(config.tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], heads);
+    fused::part_attention(config.tensors, true)?;
+    fused::part(config.tensors, "attn_qkv_gate", ["attn_qkv", "attn_gate"], values)?;
+    fused::part(config.tensors, "ssm_beta_alpha", ["ssm_beta", "ssm_alpha"], heads)?;
     arrange(config.tensors, &["ssm_a"], Arrangement::Changed(|rate| (-rate).ln()));
     for (name, stored) in config.tensors.iter_mut() {
         if name.ends_with(".ssm_conv1d.weight") && stored.shape.len() == 2 {

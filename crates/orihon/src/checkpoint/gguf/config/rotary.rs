@@ -1,9 +1,9 @@
 //! The keys of a decoder with RoPE.
 
+use super::super::fused;
 use super::{Keys, Translation};
 use crate::Result;
 use crate::checkpoint::ROPE_DIVISORS;
-use crate::checkpoint::document::file_fault;
 use crate::ops::Tensor;
 
 const MAX_HEAD_SIZE: usize = 1 << 16;
@@ -26,6 +26,7 @@ const YARN: Keys = &[
 impl Translation<'_> {
     /// All of a plain decoder. Gives the size of a head.
     pub(super) fn decoder(&mut self) -> Result<usize> {
+        fused::part_attention(self.tensors, false)?;
         self.require(INNER)?;
         let head_size = self.heads()?;
         self.same_as_key(TURNED, head_size)?;
@@ -109,10 +110,10 @@ impl Translation<'_> {
     pub(super) fn divisors(&mut self, name: &str, field: &str, turned: usize) -> Result<bool> {
         let Some(stored) = self.tensors.remove(name) else { return Ok(false) };
         let columns = turned.min(MAX_HEAD_SIZE) / 2;
-        let fault = |problem| file_fault(&stored.file.path, format!("tensor {name} {problem}"));
-        let element = stored.element.clone().map_err(|other| fault(format!("has type {other}")))?;
+        let element = stored.supported_element(name)?;
         if stored.shape != [columns] {
-            return Err(fault(format!("is {:?}, but a head has {columns} pairs", stored.shape)));
+            let problem = format!("is {:?}, but a head has {columns} pairs", stored.shape);
+            return Err(stored.fault(name, problem));
         }
         stored.file.fetch(stored.offset, element.bytes(columns) as u64)?;
         let source = stored.file.source(stored.offset);
