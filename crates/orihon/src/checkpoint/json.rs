@@ -115,6 +115,19 @@ impl Json {
         parsed.map_err(|error| self.fault(key, format!("is invalid: {error}")))
     }
 
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A switch that is off unless it is set.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    pub fn required_child(&self, key: &str) -> Result<Self> {
+        self.child(key)?.ok_or_else(|| self.missing(key))
+    }
+
     pub fn child(&self, key: &str) -> Result<Option<Self>> {
         let (origin, prefix) = (self.origin.clone(), format!("{}{key}.", self.prefix));
         let spellings = self.spellings.clone();

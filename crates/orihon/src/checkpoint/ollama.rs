@@ -101,7 +101,7 @@ impl Manifest {
 
     pub fn read(store: &Path, path: &Path) -> Result<Self> {
         let file = Json::parse(&Document::read(path)?)?;
-        let layers = file.get("layers")?.ok_or_else(|| file.missing("layers"))?;
+        let layers = file.required("layers")?;
         Ok(Self { store: store.into(), file, layers })
     }
 

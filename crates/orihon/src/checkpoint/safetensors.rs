@@ -53,8 +53,7 @@ pub fn all_present(folder: &Folder) -> bool {
 }
 
 fn weight_map(index: &Json) -> Result<BTreeMap<String, String>> {
-    let map: BTreeMap<String, String> =
-        index.get(WEIGHT_MAP)?.ok_or_else(|| index.missing(WEIGHT_MAP))?;
+    let map: BTreeMap<String, String> = index.required(WEIGHT_MAP)?;
     if let Some(name) = map.values().find(|&name| !is_inside(name)) {
         return Err(index.fault(WEIGHT_MAP, format!("names {name}, which is outside the folder")));
     }

@@ -97,7 +97,7 @@ impl Sentences {
         let [transformer, whole] = SETTINGS.map(|name| folder.json(name));
         if let Some(settings) = transformer? {
             self.longest = settings.size("max_seq_length", usize::MAX)?;
-            self.lowercase = settings.get("do_lower_case")?.unwrap_or(false);
+            self.lowercase = settings.flag("do_lower_case")?;
         }
         if let Some(tokenizer) = folder.json(TOKENIZER_CONFIG)?.filter(|_| self.longest.is_none()) {
             // A huge one means that there is none, and saturates.
@@ -106,8 +106,8 @@ impl Sentences {
         let Some(settings) = whole? else { return Ok(()) };
         self.scoring = activation(&settings, "activation_fn")?;
         if let Some(name) = settings.get::<String>("default_prompt_name")? {
-            let prompts = settings.child("prompts")?.ok_or_else(|| settings.missing("prompts"))?;
-            self.prompt = prompts.get(&name)?.ok_or_else(|| prompts.missing(&name))?;
+            let prompts = settings.required_child("prompts")?;
+            self.prompt = prompts.required(&name)?;
         }
         Ok(())
     }

@@ -37,6 +37,7 @@ pub enum Norms {
 }
 
 /// Matrices of one width, stacked by rows, with a bias for each row or for none.
+#[derive(Clone)]
 pub struct Stack {
     pub weights: Vec<Arc<Tensor>>,
     pub bias: Option<Vec<f32>>,

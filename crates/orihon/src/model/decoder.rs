@@ -92,7 +92,7 @@ impl Decoder {
             context,
             short_prompt,
             norms: (style.norms)(config.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32),
-            tied: config.get("tie_word_embeddings")?.unwrap_or(false),
+            tied: config.flag("tie_word_embeddings")?,
             ropes,
         })
     }
@@ -103,7 +103,7 @@ impl Decoder {
 
     /// Gives all four products of attention a bias, if the config says so.
     pub fn read_attention_bias(&mut self, config: &Json) -> Result<()> {
-        let biased = config.get("attention_bias")?.unwrap_or(false);
+        let biased = config.flag("attention_bias")?;
         self.attentions().for_each(|own| (own.qkv_bias, own.output_bias) = (biased, biased));
         Ok(())
     }

@@ -32,6 +32,17 @@ pub fn gated(
     Ok([gates, a.stack(&[(&down, hidden)], inner, biased)?])
 }
 
+/// The two products of a block with no gate, which are those of these modules.
+pub fn plain(
+    a: &mut Assembly,
+    [up, down]: [&str; 2],
+    inner: usize,
+    biased: bool,
+) -> Result<[Stack; 2]> {
+    let hidden = a.hidden();
+    Ok([a.stack(&[(up, inner)], hidden, biased)?, a.stack(&[(down, hidden)], inner, biased)?])
+}
+
 /// Two products, with the `epilogue` between them.
 pub fn add(
     a: &mut Assembly,

@@ -28,7 +28,7 @@ impl FullHeads {
         };
         let (mut found, mut layers) = (None, Vec::new());
         for key in overrides.keys() {
-            let own = overrides.child(key)?.ok_or_else(|| overrides.missing(key))?;
+            let own = overrides.required_child(key)?;
             if let Some(other) =
                 own.keys().find(|key| !["head_dim", "num_key_value_heads"].contains(key))
             {

@@ -48,10 +48,10 @@ impl LayerInputs {
 
     /// At the end of each layer.
     pub fn add(&self, a: &mut Assembly, layer: usize) -> Result<()> {
-        let gate = a.stack(&[("per_layer_input_gate", self.size)], a.hidden(), false)?;
-        let back = a.stack(&[("per_layer_projection", a.hidden())], self.size, false)?;
+        let modules = ["per_layer_input_gate", "per_layer_projection"];
+        let stacks = feed_forward::plain(a, modules, self.size, false)?;
         let epilogue = Epilogue::GateLayerInput(self.activation, layer * self.size);
-        feed_forward::add(a, (Hidden, None), [gate, back], epilogue, Branch)?;
+        feed_forward::add(a, (Hidden, None), stacks, epilogue, Branch)?;
         a.normalise(Branch, "post_per_layer_input_norm", Hidden)
     }
 }

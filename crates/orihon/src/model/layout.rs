@@ -40,7 +40,7 @@ pub fn language_model(config: &Json) -> Result<Option<Json>> {
         return Ok(None);
     };
     tracing::info!("loading only the language model of this {name} checkpoint");
-    let inner = config.child("text_config")?.ok_or_else(|| config.missing("text_config"))?;
+    let inner = config.required_child("text_config")?;
     let ties = config.get("tie_word_embeddings")?.unwrap_or(*ties);
     Ok(Some(if ties { inner.with(json!({"tie_word_embeddings": true})) } else { inner }))
 }

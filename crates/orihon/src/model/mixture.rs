@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::assembly::{Assembly, Stack};
 use super::dimensions::MAX_WIDTH;
-use super::feed_forward;
+use super::feed_forward::{self, GATED};
 use crate::Result;
 use crate::checkpoint::Json;
 use crate::ops::{Activation, Buffer, Epilogue, Expert, Experts, Norm, Op, Routing, Tensor};
@@ -30,6 +30,16 @@ impl Mixture {
 
     pub fn count(&self) -> usize {
         self.routing.scales.len()
+    }
+
+    pub fn router(&self, a: &mut Assembly, module: &str, biased: bool) -> Result<Stack> {
+        a.stack(&[(module, self.count())], a.hidden(), biased)
+    }
+
+    /// The expert that every token takes.
+    pub fn shared(&self, a: &mut Assembly, module: &str, inner: usize) -> Result<Expert> {
+        let stacks = feed_forward::gated(a, (module, GATED), inner, false)?;
+        self.expert(a, stacks)
     }
 
     /// The experts under `module`: each in modules of these `names`, or all together in a tensor
@@ -64,7 +74,7 @@ impl Mixture {
         Ok(gates.into_iter().zip(all("down_proj", hidden, inner)?).map(Into::into).collect())
     }
 
-    pub fn expert(&self, a: &Assembly, [gates, down]: [Stack; 2]) -> Result<Expert> {
+    fn expert(&self, a: &Assembly, [gates, down]: [Stack; 2]) -> Result<Expert> {
         let gates = a.linear(
             (Buffer::Hidden, None),
             gates,
@@ -81,11 +91,17 @@ impl Mixture {
         Ok(Experts { norm, routing, routed, shared: None, gates_shared: false, output })
     }
 
-    /// The op of `module`'s `experts`, under the norm that Llama has there.
-    pub fn usual_op(&self, a: &mut Assembly, module: &str, names: [&str; 3]) -> Result<Experts> {
+    /// `module`'s `gate`, and the op of its `experts` under the norm that Llama has there.
+    pub fn usual(
+        &self,
+        a: &mut Assembly,
+        module: &str,
+        names: [&str; 3],
+    ) -> Result<(Stack, Experts)> {
+        let router = self.router(a, &format!("{module}.gate"), false)?;
         let norm = a.norm("post_attention_layernorm", a.hidden())?;
         let experts = self.experts(a, (&format!("{module}.experts"), names), false)?;
-        self.op(a, norm, experts)
+        Ok((router, self.op(a, norm, experts)?))
     }
 }
 

@@ -86,11 +86,7 @@ pub fn read(config: &Json, kind: Kind, mut plain: Unscaled, rotation: Rotation) 
     }
     let mut scaled = match scaling.or(newer) {
         Some(scaling) => scaled(config, &scaling, plain, (rotation, turned / 2))?,
-        None => Scaled {
-            rope: plain.slowed(1.0, |_, _| 0.0),
-            context: plain.context,
-            short_prompt: None,
-        },
+        None => Scaled { rope: plain.rope(), context: plain.context, short_prompt: None },
     };
     if config.has(ROPE_DIVISORS) && own_theta == THETA {
         scaled.rope.frequencies = divided(config, ROPE_DIVISORS, &scaled.rope)?;
@@ -99,7 +95,7 @@ pub fn read(config: &Json, kind: Kind, mut plain: Unscaled, rotation: Rotation) 
 }
 
 fn divided(place: &Json, key: &str, rope: &Rope) -> Result<Vec<f32>> {
-    let divisors = place.get::<Vec<f32>>(key)?.ok_or_else(|| place.missing(key))?;
+    let divisors = place.required::<Vec<f32>>(key)?;
     let pairs = rope.frequencies.len();
     if divisors.len() != pairs || !divisors.iter().all(|d| d.is_normal() && *d > 0.0) {
         return Err(place.fault(key, format!("must be {pairs} numbers above 0")));
@@ -121,7 +117,7 @@ fn scaled(
         if scaling.has("type") && !scaling.has("rope_type") { "type" } else { "rope_type" };
     let (rope, keys): (_, &[&str]) = match scaling.get::<String>(kind_key)?.as_deref() {
         None if scaling.has("factor") => return Err(scaling.missing(kind_key)),
-        None | Some("default") => (plain.slowed(1.0, |_, _| 0.0), &[]),
+        None | Some("default") => (plain.rope(), &[]),
         // Early releases of Phi-3 have the other names.
         Some("longrope" | "su" | "yarn") if rotation == Rotation::Long => {
             short_prompt = Some(original);
@@ -156,7 +152,7 @@ fn scaled(
 fn parameters(config: &Json, key: &str, kind: Kind) -> Result<Option<Json>> {
     match config.child(key)? {
         Some(parts) if parts.has(Kind::Full.name()) || parts.has(Kind::Sliding.name()) => {
-            parts.child(kind.name())?.ok_or_else(|| parts.missing(kind.name())).map(Some)
+            parts.required_child(kind.name()).map(Some)
         }
         _ if kind == Kind::Sliding && config.has(LOCAL_THETA) => Ok(None),
         whole => Ok(whole.filter(|whole| whole.keys().next().is_some())),
@@ -169,6 +165,10 @@ fn factor(scaling: &Json) -> Result<f64> {
 }
 
 impl Unscaled {
+    fn rope(self) -> Rope {
+        self.slowed(1.0, |_, _| 0.0)
+    }
+
     /// Divides by `factor` the share of each frequency that `share(pair, frequency)` gives.
     fn slowed(self, factor: f64, share: impl Fn(f64, f64) -> f64) -> Rope {
         let frequencies = (0..self.head_size / 2).map(|pair| {
@@ -240,7 +240,7 @@ pub fn gain_of_all_dimensions(config: &Json) -> Result<f64> {
 
 /// LongRoPE has a divisor for each pair in short prompts, and another in long ones.
 fn long(scaling: &Json, plain: Unscaled, original: f64) -> Result<Rope> {
-    let unscaled = plain.slowed(1.0, |_, _| 0.0);
+    let unscaled = plain.rope();
     let factor = scaling.positive("factor")?.unwrap_or(plain.context as f64 / original);
     let implied =
         if factor > 1.0 { (1.0 + factor.ln() / original.max(2.0).ln()).sqrt() } else { 1.0 };

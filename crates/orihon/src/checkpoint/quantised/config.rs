@@ -104,7 +104,7 @@ fn compressed_tensors(settings: &Json) -> Result<Scheme> {
 }
 
 fn config_group(settings: &Json) -> Result<Scheme> {
-    let weights = &settings.child("weights")?.ok_or_else(|| settings.missing("weights"))?;
+    let weights = &settings.required_child("weights")?;
     let symmetric = weights.get("symmetric")?.unwrap_or(true);
     if choice(weights, "type", &["int", "float"])? != Some("float") {
         refuse_if_set(settings, "input_activations", "quantising the input of integer weights")?;
@@ -156,11 +156,5 @@ fn group(settings: &Json) -> Result<Option<usize>> {
 }
 
 fn has_blocks(settings: &Json, key: &str) -> Result<bool> {
-    let supported = json!([FP8_BLOCK, FP8_BLOCK]);
-    match settings.value(key) {
-        Some(size) if *size != supported => {
-            Err(settings.fault(key, format!("is {size}; only {supported} is supported")))
-        }
-        size => Ok(size.is_some()),
-    }
+    settings.only(key, json!([FP8_BLOCK, FP8_BLOCK])).map(|()| settings.has(key))
 }

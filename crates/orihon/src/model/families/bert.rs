@@ -84,9 +84,9 @@ fn read(config: &Json, first_position: usize, classifier: [&'static str; 2]) -> 
             let back = a.stack(&[("attention.output.dense", hidden)], hidden, true)?;
             attention::between(a, (Hidden, None), [qkv, back], attention.core_on(cache), Hidden)?;
             a.normalise(Hidden, "attention.output.LayerNorm", Hidden)?;
-            let up = a.stack(&[("intermediate.dense", inner)], hidden, true)?;
-            let down = a.stack(&[("output.dense", hidden)], inner, true)?;
-            feed_forward::add(a, (Hidden, None), [up, down], epilogue, Hidden)?;
+            let stacks =
+                feed_forward::plain(a, ["intermediate.dense", "output.dense"], inner, true)?;
+            feed_forward::add(a, (Hidden, None), stacks, epilogue, Hidden)?;
             a.normalise(Hidden, "output.LayerNorm", Hidden)?;
         }
         a.leave_layers();

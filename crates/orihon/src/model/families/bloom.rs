@@ -43,15 +43,9 @@ fn read(config: &Json) -> Result<Blueprint> {
             let qkv = mixed.split([[0, 1, 2].map::<_, Vec<_>>(rows).concat()]);
             attention::between(a, input, [qkv, back], (store, attend), Hidden)?;
             let input = a.normed("post_attention_layernorm")?;
-            let up = a.stack(&[("mlp.dense_h_to_4h", inner)], hidden, true)?;
-            let down = a.stack(&[("mlp.dense_4h_to_h", hidden)], inner, true)?;
-            feed_forward::add(
-                a,
-                input,
-                [up, down],
-                Epilogue::Activate(Activation::TanhGelu),
-                Hidden,
-            )?;
+            let stacks =
+                feed_forward::plain(a, ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"], inner, true)?;
+            feed_forward::add(a, input, stacks, Epilogue::Activate(Activation::TanhGelu), Hidden)?;
         }
         layout::end(a, "ln_f", head, None)
     };

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::checkpoint::Json;
 use crate::model::decoder::{Decoder, Style};
 use crate::model::dimensions::MAX_LAYERS;
-use crate::model::feed_forward::{self, GATED};
+use crate::model::feed_forward::GATED;
 use crate::model::latent::Latent;
 use crate::model::mixture::{self, Mixture};
 use crate::model::{Blueprint, Family};
@@ -43,13 +43,11 @@ fn read(config: &Json) -> Result<Blueprint> {
         if layer.index < dense {
             return decoder.usual_mlp(a);
         }
-        let router = a.stack(&[("mlp.gate", mixture.count())], a.hidden(), false)?;
-        let mut op = mixture.usual_op(a, "mlp", GATED)?;
+        let (router, mut op) = mixture.usual(a, "mlp", GATED)?;
         op.routing.corrections =
             Some(a.vector("mlp.gate.e_score_correction_bias", mixture.count())?);
         if shared > 0 {
-            let stacks = feed_forward::gated(a, ("mlp.shared_experts", GATED), shared, false)?;
-            op.shared = Some(mixture.expert(a, stacks)?);
+            op.shared = Some(mixture.shared(a, "mlp.shared_experts", shared)?);
         }
         mixture::add(a, router, op)
     }))

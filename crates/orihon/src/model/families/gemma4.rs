@@ -6,7 +6,7 @@ use serde_json::json;
 use super::gemma;
 use crate::Result;
 use crate::checkpoint::Json;
-use crate::model::assembly::{Assembly, Norms, Stack};
+use crate::model::assembly::{Assembly, Norms};
 use crate::model::decoder::{Layer, Style};
 use crate::model::feed_forward::GATED;
 use crate::model::full_heads::FullHeads;
@@ -30,8 +30,7 @@ fn read(config: &Json) -> Result<Blueprint> {
                 {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
         },
     })));
-    let flag = |key| config.get(key).map(|flag| flag.unwrap_or(false));
-    let keys_are_values = flag("attention_k_eq_v")?;
+    let keys_are_values = config.flag("attention_k_eq_v")?;
     let full = FullHeads::read(config, keys_are_values)?;
     let (norms, rotation, full_heads) = (Norms::Rms, Rotation::Proportional, full.heads);
     let style = Style { norms, rotation, full_heads, ..gemma::style(6) };
@@ -51,8 +50,8 @@ fn read(config: &Json) -> Result<Blueprint> {
     let inputs = LayerInputs::read(config, &decoder)?;
     let keys = ["num_experts", "top_k_experts", "moe_intermediate_size"];
     let mixture =
-        flag("enable_moe_block")?.then(|| Mixture::read(config, keys, decoder.activation));
-    let (doubles, mixture) = (flag("use_double_wide_mlp")?, mixture.transpose()?);
+        config.flag("enable_moe_block")?.then(|| Mixture::read(config, keys, decoder.activation));
+    let (doubles, mixture) = (config.flag("use_double_wide_mlp")?, mixture.transpose()?);
     let mut last_keys = [None; 2];
     Ok(decoder.with_layers(move |a, decoder, layer| {
         inputs.iter().filter(|_| layer.index == 0).try_for_each(|inputs| inputs.make(a))?;
@@ -92,7 +91,7 @@ fn attention(
     if stores {
         let own = part(a, "self_attn.k_proj", width)?;
         let values = match keys_are_values {
-            true => Stack { weights: own.weights.clone(), bias: own.bias.clone() },
+            true => own.clone(),
             false => part(a, "self_attn.v_proj", width)?,
         };
         qkv = qkv.above(own).above(values);
@@ -110,7 +109,7 @@ fn experts(a: &mut Assembly, mixture: &Mixture) -> Result<()> {
     let hidden = a.hidden();
     a.normalise(Branch, "post_feedforward_layernorm_1", Branch)?;
     let weight = a.vector("router.scale", hidden)?.into_iter().map(|w| w / (hidden as f32).sqrt());
-    let router = a.stack(&[("router.proj", mixture.count())], hidden, false)?;
+    let router = mixture.router(a, "router.proj", false)?;
     a.project((Hidden, Some(Norm::rms(weight.collect(), a.norms.epsilon()))), router, Scores)?;
     let norm = a.norm("pre_feedforward_layernorm_2", hidden)?;
     let experts = mixture.experts(a, ("experts", GATED), false)?;

@@ -29,7 +29,7 @@ fn read(config: &Json) -> Result<Blueprint> {
     if config.get("scale_attn_weights")? == Some(false) {
         attention.scale = 1.0;
     }
-    let scales_by_depth = config.get("scale_attn_by_inverse_layer_idx")?.unwrap_or(false);
+    let scales_by_depth = config.flag("scale_attn_by_inverse_layer_idx")?;
     let recipe = move |a: &mut Assembly| {
         a.begin(hidden, norms, &["transformer.", ""], "ln_f.weight");
         // Older files hold the causal mask.

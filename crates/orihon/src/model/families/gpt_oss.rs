@@ -35,7 +35,7 @@ fn read(config: &Json) -> Result<Blueprint> {
             (layer.attention.projections(a)?, layer.attention.core(a)?);
         attend.sinks = Some(a.vector("self_attn.sinks", attend.query_heads)?);
         layer.attention.add_with(a, qkv, (store, attend), Buffer::Hidden)?;
-        let router = a.stack(&[("mlp.router", mixture.count())], a.hidden(), true)?;
+        let router = mixture.router(a, "mlp.router", true)?;
         let (norm, experts) =
             (a.norm("post_attention_layernorm", a.hidden())?, experts(a, &mixture)?);
         let experts = mixture.op(a, norm, experts)?;

@@ -11,6 +11,6 @@ pub const FAMILY: Family =
 fn read(config: &Json) -> Result<Blueprint> {
     let mut decoder = Decoder::read(config, &Style::LLAMA)?;
     decoder.read_attention_bias(config)?;
-    decoder.mlp_bias = config.get("mlp_bias")?.unwrap_or(false);
+    decoder.mlp_bias = config.flag("mlp_bias")?;
     Ok(decoder.usual())
 }

@@ -32,8 +32,7 @@ fn mixed(config: &Json) -> Result<Blueprint> {
         layer.attention.add(a, Buffer::Hidden)?;
         // The releases have the second name.
         let module = if a.stores("mlp.gate.weight") { "mlp" } else { "block_sparse_moe" };
-        let router = a.stack(&[(&format!("{module}.gate"), mixture.count())], a.hidden(), false)?;
-        let experts = mixture.usual_op(a, module, ["w1", "w3", "w2"])?;
+        let (router, experts) = mixture.usual(a, module, ["w1", "w3", "w2"])?;
         mixture::add(a, router, experts)
     }))
 }

@@ -35,7 +35,7 @@ fn mixed(config: &Json) -> Result<Blueprint> {
     // Here a window applies to all layers.
     let decoder = decoder(&config.with(json!({"max_window_layers": 0})), &Style::LLAMA)?;
     let mut mixture = Mixture::read(config, MIXTURE_KEYS, decoder.activation)?;
-    mixture.routing.renormalises = config.get("norm_topk_prob")?.unwrap_or(false);
+    mixture.routing.renormalises = config.flag("norm_topk_prob")?;
     let step = config.size("decoder_sparse_step", MAX_LAYERS)?.unwrap_or(1);
     let dense: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
     Ok(decoder.with_layers(move |a, decoder, layer| {
@@ -43,8 +43,7 @@ fn mixed(config: &Json) -> Result<Blueprint> {
         if dense.contains(&layer.index) || !(layer.index + 1).is_multiple_of(step) {
             return decoder.usual_mlp(a);
         }
-        let router = a.stack(&[("mlp.gate", mixture.count())], a.hidden(), false)?;
-        let experts = mixture.usual_op(a, "mlp", GATED)?;
+        let (router, experts) = mixture.usual(a, "mlp", GATED)?;
         mixture::add(a, router, experts)
     }))
 }

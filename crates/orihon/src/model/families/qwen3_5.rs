@@ -10,7 +10,7 @@ use crate::model::assembly::{Assembly, Norms};
 use crate::model::attention::Attention;
 use crate::model::decoder::{Decoder, Layer, Style};
 use crate::model::dimensions::{MAX_HEAD_SIZE, MAX_HEADS, MAX_WIDTH};
-use crate::model::feed_forward::{self, GATED};
+use crate::model::feed_forward::GATED;
 use crate::model::kinds::{Kind, Pattern};
 use crate::model::mixture::{self, Mixture};
 use crate::model::rope::Rotation;
@@ -46,7 +46,7 @@ fn read(config: &Json) -> Result<(Decoder, DeltaNet)> {
         heads: config.required_size("linear_num_value_heads", MAX_HEADS)?,
         value_size: config.required_size("linear_value_head_dim", MAX_HEAD_SIZE)?,
         taps: config.size("linear_conv_kernel_dim", MAX_TAPS)?.unwrap_or(4),
-        tiled: config.get(TILED_HEADS)?.unwrap_or(false),
+        tiled: config.flag(TILED_HEADS)?,
     };
     if !net.heads.is_multiple_of(net.key_heads) {
         return Err(config.fault("linear_num_key_heads", "must divide linear_num_value_heads"));
@@ -72,12 +72,11 @@ fn mixed(config: &Json) -> Result<Blueprint> {
     config.only("norm_topk_prob", json!(true))?;
     Ok(decoder.with_layers(move |a, _, layer| {
         net.mix(a, layer)?;
-        let scores = [("mlp.gate", mixture.count()), ("mlp.shared_expert_gate", 1)];
-        let (router, mut op) =
-            (a.stack(&scores, a.hidden(), false)?, mixture.usual_op(a, "mlp", GATED)?);
-        let stacks = feed_forward::gated(a, ("mlp.shared_expert", GATED), shared, false)?;
-        (op.shared, op.gates_shared) = (Some(mixture.expert(a, stacks)?), true);
-        mixture::add(a, router, op)
+        let (router, mut op) = mixture.usual(a, "mlp", GATED)?;
+        let gate = a.stack(&[("mlp.shared_expert_gate", 1)], a.hidden(), false)?;
+        op.shared = Some(mixture.shared(a, "mlp.shared_expert", shared)?);
+        op.gates_shared = true;
+        mixture::add(a, router.above(gate), op)
     }))
 }
 

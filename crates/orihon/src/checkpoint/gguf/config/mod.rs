@@ -62,7 +62,7 @@ const IDLE: [&str; 11] = [
 
 pub fn architecture(metadata: &Metadata) -> Result<&'static Architecture> {
     let fields = &metadata.fields;
-    let name: String = fields.get(ARCHITECTURE)?.ok_or_else(|| fields.missing(ARCHITECTURE))?;
+    let name: String = fields.required(ARCHITECTURE)?;
     if name == "clip" {
         return Err(fields.fault(ARCHITECTURE, "is clip: this is an mmproj file, and no model"));
     }
