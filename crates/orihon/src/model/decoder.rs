@@ -6,7 +6,7 @@ use super::dimensions::{Dimensions, MAX_CONTEXT};
 use super::feed_forward::{self, GATED};
 use super::kinds::{self, Kind, Pattern};
 use super::rope::{self, Rotation, Unscaled};
-use super::{Blueprint, layout};
+use super::{Blueprint, ends, layout};
 use crate::Result;
 use crate::checkpoint::Json;
 use crate::ops::{Activation, Buffer, Embed, Epilogue, Lookup, Op, Rope};
@@ -142,7 +142,7 @@ impl Decoder {
         let recipe = move |a: &mut Assembly| {
             a.begin(hidden, self.norms, &layout::BODIES, "norm.weight");
             a.program.ropes.clone_from(&self.ropes);
-            let [table, head] = layout::table_and_head(a, "embed_tokens", vocabulary, self.tied)?;
+            let [table, head] = ends::table_and_head(a, "embed_tokens", vocabulary, self.tied)?;
             a.push(Op::Embed(Embed {
                 scale: self.embedding_scale,
                 ..Embed::new(table, Lookup::Token)
@@ -151,7 +151,7 @@ impl Decoder {
                 a.enter_layer("layers");
                 add_layer(a, &self, layer)?;
             }
-            layout::end(a, "norm", head, self.logit_softcap)
+            ends::finish(a, "norm", head, self.logit_softcap)
         };
         Blueprint { layers, context, short_prompt, recipe: Box::new(recipe) }
     }

@@ -6,6 +6,7 @@ mod assembly;
 mod attention;
 mod decoder;
 mod dimensions;
+mod ends;
 mod families;
 mod feed_forward;
 mod full_heads;

@@ -7,7 +7,7 @@ use crate::checkpoint::Json;
 use crate::model::assembly::{Assembly, Norms};
 use crate::model::attention::{self, Attention};
 use crate::model::dimensions::{Dimensions, MAX_CONTEXT};
-use crate::model::{Blueprint, Family, feed_forward, layout};
+use crate::model::{Blueprint, Family, ends, feed_forward};
 use crate::ops::Buffer::Hidden;
 use crate::ops::{Activation, Embed, Epilogue, Lookup, Op};
 
@@ -29,7 +29,7 @@ fn read(config: &Json) -> Result<Blueprint> {
         (config.get("tie_word_embeddings")?.unwrap_or(true), Attention::new(&dimensions));
     let recipe = move |a: &mut Assembly| {
         a.begin(hidden, norms, &["transformer.", ""], "ln_f.weight");
-        let [table, head] = layout::table_and_head(a, "word_embeddings", vocabulary, tied)?;
+        let [table, head] = ends::table_and_head(a, "word_embeddings", vocabulary, tied)?;
         a.push(Op::Embed(Embed::new(table, Lookup::Token)));
         a.normalise(Hidden, "word_embeddings_layernorm", Hidden)?;
         for _ in 0..layers {
@@ -47,7 +47,7 @@ fn read(config: &Json) -> Result<Blueprint> {
                 feed_forward::plain(a, ["mlp.dense_h_to_4h", "mlp.dense_4h_to_h"], inner, true)?;
             feed_forward::add(a, input, stacks, Epilogue::Activate(Activation::TanhGelu), Hidden)?;
         }
-        layout::end(a, "ln_f", head, None)
+        ends::finish(a, "ln_f", head, None)
     };
     Ok(Blueprint { layers, context, short_prompt: None, recipe: Box::new(recipe) })
 }

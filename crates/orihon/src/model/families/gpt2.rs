@@ -7,7 +7,7 @@ use crate::checkpoint::Json;
 use crate::model::assembly::{Assembly, Norms, Stack};
 use crate::model::attention::{self, Attention};
 use crate::model::dimensions::{Dimensions, MAX_CONTEXT};
-use crate::model::{Blueprint, Family, feed_forward, layout};
+use crate::model::{Blueprint, Family, ends, feed_forward};
 use crate::ops::{Activation, Buffer, Embed, Epilogue, Lookup, Op};
 
 pub const FAMILY: Family = Family { name: "gpt2", classes: &["GPT2LMHeadModel"], read };
@@ -34,7 +34,7 @@ fn read(config: &Json) -> Result<Blueprint> {
         a.begin(hidden, norms, &["transformer.", ""], "ln_f.weight");
         // Older files hold the causal mask.
         a.spare.extend([".attn.bias", ".attn.masked_bias"].map(String::from));
-        let [table, head] = layout::table_and_head(a, "wte", vocabulary, tied)?;
+        let [table, head] = ends::table_and_head(a, "wte", vocabulary, tied)?;
         let positions = a.tensor("wpe.weight", &[context, hidden])?;
         a.push(Op::Embed(Embed::new(table, Lookup::Token)));
         a.push(Op::Embed(Embed::new(positions, Lookup::Position)));
@@ -54,7 +54,7 @@ fn read(config: &Json) -> Result<Blueprint> {
             ];
             feed_forward::add(a, input, stacks, Epilogue::Activate(activation), Buffer::Hidden)?;
         }
-        layout::end(a, "ln_f", head, None)
+        ends::finish(a, "ln_f", head, None)
     };
     Ok(Blueprint { layers, context, short_prompt: None, recipe: Box::new(recipe) })
 }

@@ -4,9 +4,9 @@ use tokenizers::{
     Encoding, PostProcessor, TruncationDirection, TruncationParams, truncate_encodings,
 };
 
-use super::{Tokenizer, contained};
+use super::Tokenizer;
+use crate::Result;
 use crate::error::require;
-use crate::{Error, Result};
 
 /// The first text of many pairs.
 pub struct Opening {
@@ -54,15 +54,5 @@ impl Tokenizer {
         })?;
         let second_text = encoding.get_type_ids().iter().position(|&kind| kind == 1);
         Ok((encoding.get_ids().into(), second_text))
-    }
-
-    pub(super) fn with_encoder<T>(
-        &self,
-        call: impl FnOnce(&tokenizers::Tokenizer) -> tokenizers::Result<T>,
-    ) -> Result<T> {
-        let encoder =
-            self.encoder.as_ref().ok_or_else(|| Error::invalid("this model has no tokenizer"))?;
-        contained(|| call(encoder))
-            .map_err(|problem| Error::invalid(format!("the text cannot be tokenized: {problem}")))
     }
 }

@@ -57,16 +57,25 @@ pub fn encoder(list: &TokenList) -> Result<Tokenizer> {
     }
     let model = contained(|| model.vocab_and_merges(vocab, recipe.merges).build())
         .map_err(|problem| list.fault("merges", format!("is invalid: {problem}")))?;
-    let added = added_tokens(list)?;
-    let encoder = contained(|| {
+    with_added_tokens(list, || {
         let mut encoder = Tokenizer::new(model);
         encoder
             .with_normalizer(parse::<NormalizerWrapper>(recipe.normalizer)?)?
             .with_pre_tokenizer(parse::<PreTokenizerWrapper>(recipe.pre_tokenizer)?)
             .with_post_processor(parse::<PostProcessorWrapper>(post_processor)?)
-            .with_decoder(parse::<DecoderWrapper>(recipe.decoder)?)
-            .add_tokens(added)?;
+            .with_decoder(parse::<DecoderWrapper>(recipe.decoder)?);
         Ok(encoder)
+    })
+}
+
+pub fn with_added_tokens(
+    list: &TokenList,
+    make: impl FnOnce() -> tokenizers::Result<Tokenizer>,
+) -> Result<Tokenizer> {
+    let added = added_tokens(list)?;
+    let encoder = contained(|| {
+        let mut encoder = make()?;
+        encoder.add_tokens(added).map(|_| encoder)
     });
     encoder.map_err(|problem| list.fault("tokens", format!("is invalid: {problem}")))
 }
@@ -88,7 +97,7 @@ fn vocab(list: &TokenList) -> Result<Vocab> {
     if vocab.is_empty() { Err(list.fault("tokens", "is empty")) } else { Ok(vocab) }
 }
 
-pub fn added_tokens(list: &TokenList) -> Result<Vec<AddedToken>> {
+fn added_tokens(list: &TokenList) -> Result<Vec<AddedToken>> {
     let added = (0..).zip(&list.tokens).filter_map(|(id, &(text, kind))| {
         let is_special = list.is_special(id);
         (is_special || kind == TokenKind::Added).then(|| {

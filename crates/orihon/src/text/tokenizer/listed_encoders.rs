@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
-use super::contained;
-use super::listed::added_tokens;
+use super::listed::with_added_tokens;
 use super::spelling::SPACE_MARK;
 use crate::Result;
 use crate::checkpoint::{TokenKind, TokenList};
@@ -29,7 +28,7 @@ pub fn word_pieces(list: &TokenList) -> Result<Tokenizer> {
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": false},
         "post_processor": around(list, "BertProcessing")?,
     });
-    build(list, &definition)
+    with_added_tokens(list, || definition.to_string().parse())
 }
 
 pub fn unigram(list: &TokenList, scores: &[f64], character_map: &[u8]) -> Result<Tokenizer> {
@@ -57,7 +56,7 @@ pub fn unigram(list: &TokenList, scores: &[f64], character_map: &[u8]) -> Result
         "decoder": spaces,
         "post_processor": around(list, "RobertaProcessing")?,
     });
-    build(list, &definition)
+    with_added_tokens(list, || definition.to_string().parse())
 }
 
 fn required(list: &TokenList, role: &str, id: Option<u32>) -> Result<u32> {
@@ -75,13 +74,4 @@ fn around(list: &TokenList, kind: &str) -> Result<Value> {
         (processor["trim_offsets"], processor["add_prefix_space"]) = (false.into(), false.into());
     }
     Ok(processor)
-}
-
-fn build(list: &TokenList, definition: &Value) -> Result<Tokenizer> {
-    let added = added_tokens(list)?;
-    let encoder = contained(|| {
-        let mut encoder: Tokenizer = definition.to_string().parse()?;
-        encoder.add_tokens(added).map(|_| encoder)
-    });
-    encoder.map_err(|problem| list.fault("tokens", format!("is invalid: {problem}")))
 }

@@ -104,6 +104,16 @@ impl Tokenizer {
         Self { encoder, vocabulary, density, stops, marks, typed }
     }
 
+    fn with_encoder<T>(
+        &self,
+        call: impl FnOnce(&tokenizers::Tokenizer) -> tokenizers::Result<T>,
+    ) -> Result<T> {
+        let encoder =
+            self.encoder.as_ref().ok_or_else(|| Error::invalid("this model has no tokenizer"))?;
+        contained(|| call(encoder))
+            .map_err(|problem| Error::invalid(format!("the text cannot be tokenized: {problem}")))
+    }
+
     fn added(&self) -> impl Iterator<Item = (u32, &str)> {
         let added =
             self.encoder.iter().flat_map(|e| e.get_added_vocabulary().get_added_tokens_decoder());
