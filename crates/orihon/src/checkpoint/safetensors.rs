@@ -1,11 +1,13 @@
 //! Reads the headers of safetensors files: one file, or the shards that an index names.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::io::{self, Read};
 use std::sync::Arc;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::document::{LFS_POINTER, LFS_REMEDY, file_fault};
 use super::folder::is_inside;
@@ -100,11 +102,35 @@ fn parse_header(file: &WeightsFile) -> io::Result<(u64, Metadata)> {
     }
     let mut bytes = vec![0; data_start as usize];
     file.reader().read_exact(&mut bytes)?;
+    let json = &bytes[LENGTH_BYTES as usize..];
     // Parsing also checks each tensor's extent against its shape and its neighbours.
-    let header: Metadata = serde_json::from_slice(&bytes[LENGTH_BYTES as usize..])
+    let header: Metadata = serde_json::Deserializer::from_slice(json)
+        .deserialize_map(DistinctKeys)
+        .and_then(|()| serde_json::from_slice(json))
         .map_err(|error| io::Error::other(format!("has an invalid header: {error}")))?;
     match data_start.saturating_add(header.data_len() as u64) {
         needed if needed == size => Ok((data_start, header)),
         needed => Err(wrong_size(needed)),
+    }
+}
+
+/// The format forbids a name to appear twice, but its crate silently takes the last.
+struct DistinctKeys;
+
+impl<'de> Visitor<'de> for DistinctKeys {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        let mut seen = BTreeSet::<String>::new();
+        while let Some((key, IgnoredAny)) = map.next_entry()? {
+            if let Some(key) = seen.replace(key) {
+                return Err(de::Error::custom(format!("{key} appears twice")));
+            }
+        }
+        Ok(())
     }
 }

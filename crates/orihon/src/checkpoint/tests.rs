@@ -151,6 +151,41 @@ fn a_header_is_accepted_only_if_its_tensor_fills_the_file() {
     });
 }
 
+#[test]
+fn a_header_is_held_to_the_format() {
+    let scratch = Scratch::of("qwen3");
+    let entry = |name: &str, dtype: &str, shape: &[usize], offsets: [usize; 2]| {
+        format!("{name:?}: {}", json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}))
+    };
+    // Each file has a 1 in F16 under the name `t`, and then two more bytes.
+    let beside = |others: &str| {
+        let header = format!(" {{{others}, {}}} ", entry("t", "F16", &[1], [0, 2]));
+        let length = (header.len() as u64).to_le_bytes();
+        weights(scratch.write(WEIGHTS, [&length, header.as_bytes(), &[0, 0x3c, 0, 0]].concat()))
+    };
+    let scalar = entry("u", "BF16", &[], [2, 4]);
+    for others in [
+        entry("u", "F4", &[4], [2, 4]),
+        format!("{scalar}, {}", entry("empty", "F32", &[3, 0], [2, 2])),
+        format!(r#"{scalar}, "__metadata__": {{"format": "pt"}}"#),
+        format!(r#"{scalar}, "__metadata__": null"#),
+    ] {
+        assert_eq!(beside(&others).unwrap().vector("t", 1).unwrap(), [1.0], "{others}");
+    }
+    for (others, words) in [
+        (format!("{scalar}, {}", entry("t", "BF16", &[1], [0, 2])), "t appears twice"),
+        (format!(r#"{scalar}, "__metadata__": {{"step": 1}}"#), "expected a string"),
+        (entry("hole", "U8", &[1], [3, 4]), "hole"),
+        (entry("overlap", "U8", &[3], [1, 4]), "overlap"),
+        (entry("u", "F17", &[1], [2, 4]), "F17"),
+    ] {
+        assert_refused(beside(&others), &[WEIGHTS, "invalid header", words]);
+    }
+    for (length, words) in [(100_000_000u64, "cut short"), (100_000_001, "length is impossible")] {
+        assert_refused(weights(scratch.write(WEIGHTS, length.to_le_bytes())), &[words]);
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn links_are_followed_from_their_own_folder_and_dangling_ones_are_named() {
