@@ -123,6 +123,11 @@ impl Engine {
     fn split(&self, program: &Program, options: &StageOptions) -> Result<Placed> {
         let mut sites = vec![Site { backend: &*self.backend, options: options.clone() }];
         for Further { backend, pool, ceiling, pinned } in &self.further {
+            // The driver may not have followed a device that no model uses.
+            if pool.statistics().committed_bytes() == 0 {
+                ceiling.update(pool)?;
+                pool.set_limit(ceiling.bytes());
+            }
             let StageOptions { kv_type, context, deterministic, .. } = *options;
             let limit = ceiling.highest().saturating_sub(pinned.statistics().committed_bytes());
             let own = StageOptions::within(pool, &self.host_pool, limit)?;

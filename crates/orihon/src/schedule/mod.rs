@@ -136,9 +136,9 @@ impl Scheduler {
     /// Gives up the steps in flight and the whole cache. Every job is computed again from its tokens.
     pub fn start_over(&mut self) {
         for ticket in std::mem::take(&mut self.in_flight).iter().flatten().rev() {
-            self.index_of(ticket.id)
-                .into_iter()
-                .for_each(|index| self.sequences[index].take_back(ticket));
+            if let Some(index) = self.index_of(ticket.id) {
+                self.sequences[index].take_back(ticket);
+            }
         }
         self.sequences
             .iter_mut()

@@ -3,13 +3,16 @@
 //! It alone decides who computes and who gets memory, so no model ever waits on another's lock.
 //! Only waking and falling asleep, which copy weights, are left to other threads.
 
+mod ceiling;
 mod chores;
+mod further;
 mod refusal;
 mod room;
 mod sleep;
 mod tenant;
 #[cfg(test)]
 mod tests;
+mod turn;
 mod worker;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 
-pub use chores::Ceiling;
+pub use ceiling::Ceiling;
 pub use refusal::Allowance;
 use tenant::Tenant;
 pub use tenant::Terms;

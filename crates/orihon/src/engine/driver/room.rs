@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::tenant::{State, Tenant};
 use super::worker::Worker;
-use crate::Result;
-use crate::backend::{Footprint, Kept};
+use crate::backend::Footprint;
 use crate::ops::Counts;
+use crate::{ErrorKind, Result};
 
 /// A prefix goes for another's only if it is worth less than this share of it, or two busy models
 /// would trade slabs without end.
@@ -37,7 +37,7 @@ enum Reach {
 }
 
 #[derive(Clone, Copy)]
-enum Sacrifice {
+pub enum Sacrifice {
     Prefix,
     Weights,
 }
@@ -53,7 +53,7 @@ impl Tenant {
         matches!(claim, Claim::Starves(since) if self.starved_since.is_none_or(|own| own > since))
     }
 
-    fn may_sleep_for(&self, claim: Claim) -> bool {
+    pub fn may_sleep_for(&self, claim: Claim) -> bool {
         let has_had_its_turn = self.yields_to(claim) && Instant::now() >= self.tenure_end;
         self.state == State::Awake
             && self.is_at_rest()
@@ -63,17 +63,12 @@ impl Tenant {
     }
 
     /// Only after it has been of use for a while, or recomputing could be all that it ever does.
-    fn may_be_preempted_for(&self, claim: Claim, patience: Duration) -> bool {
+    pub fn may_be_preempted_for(&self, claim: Claim, patience: Duration) -> bool {
         let has_produced = self.productive_since.is_some_and(|at| at.elapsed() >= patience / 2);
         self.is_at_rest() && self.yields_to(claim) && (has_produced || self.starved_since.is_some())
     }
 
-    fn is_half_parked(&self) -> bool {
-        let Footprint { parked_bytes, further_bytes, .. } = self.footprint();
-        self.is_at_rest() && parked_bytes > 0 && further_bytes.is_some_and(|own| own[1] > 0)
-    }
-
-    fn preempt_youngest(&mut self) -> bool {
+    pub fn preempt_youngest(&mut self) -> bool {
         (self.productive_since, self.tenure_end) = (None, Instant::now());
         self.scheduler.preempt_youngest()
     }
@@ -121,47 +116,23 @@ impl Worker {
         Ok(self.lacking(bytes) == 0)
     }
 
-    /// After a split model has been refused. There is no telling how much it lacks, so the other
-    /// split models give up one thing, which they do on all devices. False if they have nothing.
-    pub fn make_way_for_split(&mut self, claim: Claim) -> Result<bool> {
-        let patience = self.commons.patience;
-        let is_due = self.is_due(claim);
-        let mut has_freed = false;
-        for tenant in self.tenants.iter_mut().filter(|t| t.is_split() && t.slack_bytes() > 0) {
-            has_freed = tenant.compact().map(|()| true)?;
+    /// Turns a device's refusal into false. It had less than the accounts said, so until the next
+    /// tick the pool grants only what others give up. That would not help a model that `is_split`.
+    pub fn granted(&mut self, outcome: Result<()>, is_split: bool) -> Result<bool> {
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                tracing::debug!("{error}");
+                if !is_split {
+                    self.commons.pool.set_limit(self.commons.pool.statistics().committed_bytes());
+                }
+                Ok(false)
+            }
+            other => other.map(|()| true),
         }
-        if self.is_any_falling_asleep() || (has_freed && !is_due) {
-            return Ok(true);
-        }
-        if let Some(cheapest) = self.cheapest(claim, Tenant::is_split) {
-            return self.sacrifice(cheapest).map(|()| true);
-        }
-        // The accounts of the first device know nothing of these.
-        let parked = self.tenants.iter_mut().filter(|tenant| tenant.is_half_parked());
-        let coldest = parked.min_by_key(|tenant| (tenant.has_work(), tenant.used_at));
-        if let Some(tenant) = coldest.filter(|_| !matches!(claim, Claim::Rather(_))) {
-            tenant.drop_copy(Kept::Cache);
-            return Ok(true);
-        }
-        let may_stop = |t: &Tenant| {
-            is_due
-                && t.is_split()
-                && t.scheduler.running() > 0
-                && t.may_be_preempted_for(claim, patience)
-        };
-        let Some(index) = self.tenants.iter().position(may_stop) else { return Ok(has_freed) };
-        let tenant = &mut self.tenants[index];
-        while tenant.preempt_youngest() {}
-        // At once, or its jobs would start again first.
-        if tenant.may_sleep_for(claim) {
-            return self.put_to_sleep(index).map(|()| true);
-        }
-        tenant.scheduler.forget_down_to(Counts::NONE);
-        tenant.compact().map(|()| true)
     }
 
     /// Whether running jobs may be preempted for it.
-    fn is_due(&self, claim: Claim) -> bool {
+    pub fn is_due(&self, claim: Claim) -> bool {
         let Claim::Starves(since) = claim else { return false };
         since.elapsed() >= self.commons.patience || self.is_stalled()
     }
@@ -170,7 +141,7 @@ impl Worker {
         self.tenants.iter().any(|tenant| tenant.state == State::FallingAsleep)
     }
 
-    fn sacrifice(&mut self, (index, sacrifice): (usize, Sacrifice)) -> Result<()> {
+    pub fn sacrifice(&mut self, (index, sacrifice): (usize, Sacrifice)) -> Result<()> {
         let tenant = &mut self.tenants[index];
         match sacrifice {
             Sacrifice::Weights => self.put_to_sleep(index),
@@ -220,7 +191,7 @@ impl Worker {
         }
     }
 
-    fn cheapest(&self, claim: Claim, among: fn(&Tenant) -> bool) -> Option<(usize, Sacrifice)> {
+    pub fn cheapest(&self, claim: Claim, among: fn(&Tenant) -> bool) -> Option<(usize, Sacrifice)> {
         let tenants = self.tenants.iter().enumerate().filter(|(_, tenant)| among(tenant));
         let offers = tenants.flat_map(|(index, tenant)| {
             let usage = tenant.scheduler.usage();

@@ -137,10 +137,6 @@ impl Tenant {
         }
     }
 
-    pub fn is_split(&self) -> bool {
-        self.parting.further_bytes.is_some()
-    }
-
     pub fn has_work(&self) -> bool {
         !self.clients.is_empty() || !self.wakers.is_empty()
     }
