@@ -110,9 +110,10 @@ impl Directory {
                 Ok(card) => card,
                 Err(broken) => break broken,
             };
+            let progress = |card: &Card| (card.layers.is_some(), card.offer.is_some());
             match card.as_ref().and_then(&judge) {
                 Some(objection) => self.complain(&known.address, objection),
-                None if card == known.card => {}
+                None if card.as_ref().map(progress) == known.card.as_ref().map(progress) => {}
                 None => {
                     self.forgive(&known.address);
                     if let Some(Card { layers: Some(layers), offer: Some(_), .. }) = &card {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -23,10 +25,28 @@ pub enum Order {
     Stop,
 }
 
-pub type Orders = Sender<Order>;
+/// The way to a host.
+#[derive(Clone)]
+pub struct Orders {
+    sender: Sender<Order>,
+    /// Read without an order, which would wait for the steps before it.
+    free_tokens: Arc<AtomicUsize>,
+}
 
 pub fn orders() -> (Orders, Receiver<Order>) {
-    mpsc::channel()
+    let (sender, inbox) = mpsc::channel();
+    (Orders { sender, free_tokens: Arc::default() }, inbox)
+}
+
+impl Orders {
+    /// A host that has stopped drops the order, and so its way to reply.
+    pub fn send(&self, order: Order) {
+        _ = self.sender.send(order);
+    }
+
+    pub fn free_tokens(&self) -> usize {
+        self.free_tokens.load(Ordering::Relaxed)
+    }
 }
 
 pub struct Host {
@@ -55,23 +75,27 @@ impl Host {
             (0..4).try_fold(Duration::MAX, |least, _| time().map(|time| time.min(least)))?;
         part.stage.resize_cache(Counts::NONE, &[])?;
         let limits = part.stage.limits();
+        let sessions = Sessions::new(part, program.groups.len());
+        let free_tokens = sessions.free_tokens();
         let offer = Offer {
             step_rows: limits.step_rows,
             step_entries: limits.step_entries,
             context: limits.context,
-            cache_tokens: part.stage.needs().blocks_within(limits.cache_bytes)
-                * limits.block_tokens,
+            cache_tokens: free_tokens,
+            free_tokens,
             step_time,
         };
         let vocabulary = program.head().map_or(0, |head| head.vocabulary);
-        let sessions = Sessions::new(part, program.groups.len());
         Ok((Self { sessions, vocabulary, fails_next_step: false }, offer))
     }
 
     pub fn start(mut self, orders: Orders, inbox: Receiver<Order>) -> Result<Running> {
+        let free_tokens = orders.free_tokens.clone();
         let run = move || {
             let panicked = |_| Error::device("the worker's thread panicked");
-            catch_unwind(AssertUnwindSafe(|| self.serve(inbox))).map_err(panicked).flatten()
+            catch_unwind(AssertUnwindSafe(|| self.serve(inbox, &free_tokens)))
+                .map_err(panicked)
+                .flatten()
         };
         let thread = thread::Builder::new().name("orihon-layers".into()).spawn(run);
         let thread =
@@ -80,9 +104,10 @@ impl Host {
     }
 
     /// An error here is beyond repair.
-    fn serve(&mut self, inbox: Receiver<Order>) -> Result<()> {
-        for order in inbox {
-            match order {
+    fn serve(&mut self, inbox: Receiver<Order>, free_tokens: &AtomicUsize) -> Result<()> {
+        loop {
+            free_tokens.store(self.sessions.free_tokens(), Ordering::Relaxed);
+            match inbox.recv().unwrap_or(Order::Stop) {
                 // Its front has left, and the order to close follows.
                 Order::Frame(_, _, reply) if reply.is_closed() => {}
                 Order::Frame(key, frame, reply) => match self.answer(key, frame) {
@@ -99,10 +124,9 @@ impl Host {
                     _ = reply.send(self.sessions.part.stage.footprint().cache_bytes)
                 }
                 Order::FailNextStep => self.fails_next_step = true,
-                Order::Stop => break,
+                Order::Stop => return Ok(()),
             }
         }
-        Ok(())
     }
 
     fn answer(&mut self, key: Key, frame: Frame) -> Result<Reply> {
@@ -173,12 +197,12 @@ fn trial(part: &Part, program: &Program, layers: &Range<usize>) -> Step {
 impl Running {
     pub fn cache_bytes(&self) -> usize {
         let (reply, answer) = mpsc::channel();
-        _ = self.orders.send(Order::Report(reply));
+        self.orders.send(Order::Report(reply));
         answer.recv().unwrap_or(0)
     }
 
     pub fn fail_next_step(&self) {
-        _ = self.orders.send(Order::FailNextStep);
+        self.orders.send(Order::FailNextStep);
     }
 
     pub fn wait(&mut self) -> Error {
@@ -189,7 +213,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        _ = self.orders.send(Order::Stop);
+        self.orders.send(Order::Stop);
         self.wait();
     }
 }

@@ -5,12 +5,14 @@
 //! which its scheduler numbers as it would a local cache's.
 
 mod chain;
+mod choice;
 mod directory;
 mod frames;
 mod host;
 mod link;
 mod network;
 mod node;
+mod relay;
 mod routes;
 mod serving;
 mod sessions;

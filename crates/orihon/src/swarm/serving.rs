@@ -27,7 +27,7 @@ pub fn accept(shared: &Shared, orders: Orders) {
                 let (shared, orders) = (shared.clone(), orders.clone());
                 tokio::spawn(async move {
                     let served = match frames::write(&mut stream, frames::EMPTY, EXPIRY).await {
-                        Ok(()) if is_cards => cards(stream, &shared).await,
+                        Ok(()) if is_cards => cards(stream, &shared, &orders).await,
                         Ok(()) => session(stream, &orders).await,
                         broken => broken,
                     };
@@ -41,10 +41,13 @@ pub fn accept(shared: &Shared, orders: Orders) {
     }
 }
 
-async fn cards(mut stream: Stream, shared: &Shared) -> Result<(), Broken> {
+async fn cards(mut stream: Stream, shared: &Shared, orders: &Orders) -> Result<(), Broken> {
     loop {
         frames::read::<()>(&mut stream, EXPIRY).await?;
-        let card = lock(&shared.card).as_ref().and_then(|card| wire::encode(card).ok());
+        let card = lock(&shared.card).clone().and_then(|mut card| {
+            card.offer.iter_mut().for_each(|offer| offer.free_tokens = orders.free_tokens());
+            wire::encode(&card).ok()
+        });
         frames::write(&mut stream, card.as_deref().unwrap_or(frames::EMPTY), EXPIRY).await?;
     }
 }
@@ -59,7 +62,7 @@ async fn session(stream: Stream, orders: &Orders) -> Result<(), Broken> {
             if let Some(frame) = frames::read(&mut incoming, EXPIRY).await? {
                 let (reply, answer) = oneshot::channel();
                 _ = queue.send(answer).await;
-                _ = orders.send(Order::Frame(key, frame, reply));
+                orders.send(Order::Frame(key, frame, reply));
             }
         }
     };
@@ -73,6 +76,6 @@ async fn session(stream: Stream, orders: &Orders) -> Result<(), Broken> {
         Ok(())
     };
     let ended = tokio::select! { ended = listen => ended, ended = answer => ended };
-    _ = orders.send(Order::Close(key));
+    orders.send(Order::Close(key));
     ended
 }

@@ -55,6 +55,13 @@ impl Sessions {
         Self { part, groups, all: BTreeMap::new(), turn: None }
     }
 
+    /// How many more tokens the cache has room for.
+    pub fn free_tokens(&self) -> usize {
+        let (needs, limits) = (self.part.stage.needs(), self.part.stage.limits());
+        let held = needs.cache_bytes(self.part.counts(self.total(None)));
+        needs.blocks_within(limits.cache_bytes.saturating_sub(held)) * limits.block_tokens
+    }
+
     /// Whether it has the state that the frame goes on from.
     pub fn admit(&mut self, key: Key, frame: &Frame) -> bool {
         let named = (frame.session, frame.epoch, frame.position);
@@ -90,11 +97,10 @@ impl Sessions {
         );
         let moves = Vec::from_iter(moves.iter().filter(is_here));
         if !wanted.within(before) && !self.grow(key, wanted.max(before))? {
-            let session = self.all.get_mut(&key).expect("it is admitted");
-            session.refused_at.get_or_insert_with(Instant::now);
+            self.admitted(key).refused_at.get_or_insert_with(Instant::now);
             return Ok(false);
         }
-        let tables = &mut self.all.get_mut(&key).expect("it is admitted").tables;
+        let tables = &mut self.admitted(key).tables;
         moves.iter().for_each(|m| tables[m.group].swap(m.from as usize, m.to as usize));
         let freed = tables
             .iter_mut()
@@ -117,6 +123,10 @@ impl Sessions {
             }
         }
         Ok(self.part.step(step))
+    }
+
+    fn admitted(&mut self, key: Key) -> &mut Session {
+        self.all.get_mut(&key).expect("it is admitted")
     }
 
     fn total(&self, without: Option<Key>) -> Counts {
@@ -168,9 +178,7 @@ impl Sessions {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Ok(false),
             other => other?,
         }
-        for (group, table) in
-            self.all.get_mut(&key).expect("it is admitted").tables.iter_mut().enumerate()
-        {
+        for (group, table) in self.admitted(key).tables.iter_mut().enumerate() {
             table.extend(before[group] as u32..after[group] as u32);
         }
         Ok(true)

@@ -1,7 +1,8 @@
 //! The protocol, from the side of a peer that does not keep to it. What users do is tested in
 //! `tests/engine/swarm.rs`.
 
-use std::sync::mpsc;
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use crate::ops::{
     Selection, Step,
 };
 use crate::testing::seeded;
-use crate::{Device, ErrorKind, Model, ModelBuilder, Worker};
+use crate::{Device, ErrorKind, Event, Model, ModelBuilder, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -49,6 +50,22 @@ fn caller(swarm: &Swarm) -> (Node, Known) {
     (node, known)
 }
 
+/// A worker whose frames the test answers, and the way to it.
+fn stand_in(card: Card) -> (Node, Swarm, Receiver<Order>) {
+    let (swarm, (orders, inbox)) = (Swarm::new(SwarmKey::generate().unwrap()), orders());
+    let node = Node::worker(&swarm, ([127, 0, 0, 1], 0).into(), orders).unwrap();
+    node.announce(card);
+    let swarm = swarm.peer(node.address.unwrap().to_string());
+    (node, swarm, inbox)
+}
+
+/// Opens a session, and gives the way to ask in it.
+fn session(node: &Node, known: &Known) -> impl FnMut(Request) -> Reply + use<> {
+    let (sender, news) = mpsc::channel();
+    let mut link = Link::open(node, known.clone(), (1, 1), (0, sender));
+    move |request| link.send(request).and_then(|()| news.recv_timeout(PATIENCE).unwrap().1).unwrap()
+}
+
 fn step(change: impl FnOnce(&mut Entry, &mut Draw)) -> Request {
     let mask = Some(Mask::new(|| Allowed { bits: vec![1 << 7], ending: None }.into()));
     let mut draw = Draw {
@@ -74,8 +91,12 @@ fn done() -> Reply {
 #[test]
 fn the_bytes_of_this_version_do_not_change() {
     let frame = Frame { session: 1, epoch: 2, position: 3, request: step(|_, _| {}) };
-    let bytes = [wire::encode(&frame).unwrap(), wire::encode(&done()).unwrap()].concat();
-    assert_eq!((wire::VERSION, &blake3::hash(&bytes).to_hex()[..8]), (2, "ed459cda"));
+    let (digest, quantization, pooling, vocabulary) = Default::default();
+    let identity = Identity { digest, quantization, pooling, vocabulary };
+    let card = Card { identity, layers: Some(0..2), offer: Some(wire::Offer::default()) };
+    let bytes = [wire::encode(&frame), wire::encode(&done()), wire::encode(&card)];
+    let bytes = bytes.map(Result::unwrap).concat();
+    assert_eq!((wire::VERSION, &blake3::hash(&bytes).to_hex()[..8]), (3, "4fa56218"));
 }
 
 #[test]
@@ -83,11 +104,7 @@ fn an_unsound_request_ends_its_own_session_only() {
     let (worker, swarm) = worker();
     let (node, known) = caller(&swarm);
     let session = || {
-        let (sender, news) = mpsc::channel();
-        let mut link = Link::open(&node, known.clone(), (1, 1), (0, sender));
-        let mut ask = move |request| {
-            link.send(request).and_then(|()| news.recv_timeout(PATIENCE).unwrap().1).unwrap()
-        };
+        let mut ask = session(&node, &known);
         assert_eq!(ask(resize(1)), Reply::Resized);
         ask
     };
@@ -154,7 +171,7 @@ fn another_version_is_refused_by_name_and_waking_gives_up() {
     let error = tiny(Swarm { version: 99, ..swarm }).load().unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.to_string().contains("no worker has layers 0..2; 127.0.0.1:"), "{error}");
-    assert!(error.to_string().contains(r#"version "orihon/2", and not "orihon/99""#), "{error}");
+    assert!(error.to_string().contains(r#"version "orihon/3", and not "orihon/99""#), "{error}");
 }
 
 #[test]
@@ -178,10 +195,7 @@ fn an_idle_front_moves_to_a_much_faster_worker_that_joins() {
     let mut card = caller(&elsewhere).1.card.unwrap();
     let offer = card.offer.as_mut().unwrap();
     (offer.step_time, offer.cache_tokens) = (PATIENCE, offer.context);
-    let (swarm, (orders, inbox)) = (Swarm::new(SwarmKey::generate().unwrap()), orders());
-    let slow = Node::worker(&swarm, ([127, 0, 0, 1], 0).into(), orders).unwrap();
-    slow.announce(card);
-    let swarm = swarm.peer(slow.address.unwrap().to_string());
+    let (_slow, swarm, inbox) = stand_in(card);
     let until_left = std::thread::spawn(move || {
         while let Order::Frame(_, _, reply) = inbox.recv_timeout(PATIENCE).unwrap() {
             reply.send(Reply::Resized).unwrap();
@@ -192,6 +206,50 @@ fn an_idle_front_moves_to_a_much_faster_worker_that_joins() {
     until_left.join().unwrap();
     let answer = model.generate(&crate::Request::tokens([1]).max_tokens(2)).unwrap();
     assert!(answer.into_iter().all(|event| event.is_ok()) && fast.cache_bytes() > 0);
+}
+
+#[test]
+fn a_card_says_how_much_of_the_cache_is_free() {
+    let (_worker, swarm) = worker();
+    let (node, known) = caller(&swarm);
+    let offer = || node.shared.directory.workers().pop()?.card?.offer;
+    let mut ask = session(&node, &known);
+    assert_eq!(ask(resize(1)), Reply::Resized);
+    eventually(|| offer().filter(|own| (1..own.cache_tokens).contains(&own.free_tokens)));
+    drop(ask);
+    eventually(|| offer().filter(|own| own.free_tokens == own.cache_tokens));
+}
+
+#[test]
+fn an_answer_goes_on_unchanged_after_a_live_worker_drops_its_stream() {
+    let (_worker, direct) = worker();
+    let (node, known) = caller(&direct);
+    let (flaky, swarm, inbox) = stand_in(known.card.clone().unwrap());
+    let forwarding = std::thread::spawn(move || {
+        let mut sessions = BTreeMap::new();
+        for order in inbox {
+            // A frame whose reply is dropped ends its stream, and leaves the connection.
+            if let Order::Frame(key, frame, reply) = order
+                && (sessions.len(), frame.position) != (1, 5)
+            {
+                let ask = sessions.entry(key).or_insert_with(|| session(&node, &known));
+                _ = reply.send(ask(frame.request));
+            }
+        }
+        sessions.len()
+    });
+    let tokens = |swarm| {
+        let request = crate::Request::tokens([1]).max_tokens(10).ignore_eos(true).seed(1);
+        let answer = tiny(swarm).load().unwrap().generate(&request).unwrap();
+        Vec::from_iter(answer.filter_map(|event| match event.unwrap() {
+            Event::Token(token) => Some(token),
+            _ => None,
+        }))
+    };
+    let (broken, unbroken) = (tokens(swarm), tokens(direct));
+    drop(flaky);
+    assert_eq!((broken.len(), forwarding.join().unwrap()), (10, 2));
+    assert_eq!(broken, unbroken);
 }
 
 proptest! {

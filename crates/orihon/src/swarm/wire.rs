@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::ops::{Move, Outcome, Step};
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const MAX_FRAME_BYTES: usize = 128 << 20;
 /// In a front's block. Every backend's own divide it.
 pub const BLOCK_TOKENS: usize = 64;
@@ -34,13 +34,15 @@ pub struct Card {
     pub offer: Option<Offer>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub step_rows: usize,
     pub step_entries: usize,
     /// The longest sequence that it has room for, and the tokens of all together.
     pub context: usize,
     pub cache_tokens: usize,
+    /// Of those, what no front holds now.
+    pub free_tokens: usize,
     /// For one token of one sequence.
     pub step_time: Duration,
 }
