@@ -67,8 +67,9 @@ class Replica:
             async with self._session.request(
                 request.method, url, headers=headers, data=request.body, allow_redirects=False
             ) as response:
-                if response.ok:
-                    await self._note_later_workers()
+                # The first workers may die before a health check has seen those that they led to.
+                if response.ok and len(self._known_workers) < self._worker_count:
+                    await self._follow_workers()
                 yield await self._begin(response)
                 async for piece in response.content.iter_any():
                     yield piece
@@ -76,13 +77,6 @@ class Replica:
             # If the process died, this actor is about to, and then no retry can come back here.
             await asyncio.sleep(1)
             raise ConnectionError(f"lost the connection to orihon: {error}") from None
-
-    async def _note_later_workers(self) -> None:
-        """The first workers may die before any health check has seen those that they led to."""
-        if self._swarm and len(self._known_workers) < self._worker_count:
-            workers = await self._swarm.workers()
-            if not set(workers).isdisjoint(self._known_workers):
-                self._known_workers = workers
 
     async def _begin(self, response: aiohttp.ClientResponse) -> Reply:
         """Holds the head back until there is a body, since until then a retry goes unseen."""
@@ -93,20 +87,27 @@ class Replica:
         return Reply(self._name, response.status, headers, body, is_stream)
 
     async def check_health(self) -> None:
+        workers = await self._follow_workers()
+        if workers and set(workers).isdisjoint(self._known_workers):
+            raise RuntimeError("every worker that this front knew is gone, so it can find no other")
+
+    async def _follow_workers(self) -> list[str]:
+        """The live workers. Only a front that has a chain is taken to know them."""
+        has_chain = await self._has_chain()
+        workers = await self._swarm.workers() if self._swarm else []
+        if has_chain and workers:
+            self._known_workers = workers
+        return workers
+
+    async def _has_chain(self) -> bool:
         # Any status will do: a front gives 503 until it has a chain, and a faulty server exits.
         try:
             async with self._session.get(self._url / "health", timeout=_HUNG_AFTER) as response:
-                has_chain = response.ok
+                return bool(response.ok)
         except TimeoutError:
             # Serve would first wait for its requests, which can be retried only once it is dead.
             self._process.crash()
             raise RuntimeError("orihon has stopped answering") from None
-        if not self._swarm or not (workers := await self._swarm.workers()):
-            return
-        if has_chain:
-            self._known_workers = workers
-        elif set(workers).isdisjoint(self._known_workers):
-            raise RuntimeError("every worker that this front knew is gone, so it can find no other")
 
     async def __del__(self) -> None:
         # Serve also calls this after the constructor has failed.
