@@ -31,9 +31,13 @@ DEVICE void copy(Line* tile, int length, Locate locate, const u64* policy) {
     if (ROWS * PIECES % LANES != 0 && row >= ROWS) break;
     const u32 to = shared_address(tile[row]) + swizzled(row, FIRST + byte);
     const u32 bytes = source.real && byte < length ? 16 : 0;
-    if (policy)
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
-                   "l"(source.start + byte), "r"(bytes), "l"(*policy));
+#define COPY_WITH_POLICY(form)                                                                     \
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint" form " [%0], [%1], 16, %2, %3;" ::"r"(   \
+                   to),                                                                            \
+               "l"(source.start + byte), "r"(bytes), "l"(*policy))
+    // Memory serves two lines a little faster when they are asked for together.
+    if (policy && (END - FIRST) % 256 == 0) COPY_WITH_POLICY(".L2::256B");
+    else if (policy) COPY_WITH_POLICY("");
     else
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
                    "l"(source.start + byte), "r"(bytes));
