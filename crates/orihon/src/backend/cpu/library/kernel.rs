@@ -195,7 +195,7 @@ impl<'a, S: Simd> Kernel<'a, S> {
     ) -> (f32, f32) {
         let (simd, sequence) = (self.simd, &task.sequence);
         if visible.is_empty() {
-            scores.fill(0.0);
+            // Its sums may be anything, since a partial of no weight is never read.
             return (f32::NEG_INFINITY, 0.0);
         }
         let mut scale = self.variant.scale * LOG2_E;
