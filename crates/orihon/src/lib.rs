@@ -26,6 +26,7 @@ pub mod memory;
 mod ops;
 #[cfg(test)]
 mod testing;
+mod threads;
 mod trials;
 
 #[cfg(feature = "engine")]

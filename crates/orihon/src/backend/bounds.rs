@@ -27,7 +27,7 @@ impl Bounds {
         Self {
             limits: Limits { context: positions.fold(limits.context, usize::min), ..limits },
             hidden_size: program.hidden_size,
-            groups: program.groups.iter().map(|group| group.keeping()).collect(),
+            groups: program.keepings(),
             embedding_rows: program.embedding().map(|table| table.rows),
             vocabulary: program.head().map(|head| head.vocabulary),
             pools: program.pool().is_some(),

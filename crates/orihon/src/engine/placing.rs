@@ -157,8 +157,7 @@ impl Engine {
         // A CPU behind GPUs sets the pace, and would read its weights once for each step in flight.
         let is_cpu = sites.last().is_some_and(Site::is_cpu);
         let depth = sites.iter().filter(|site| site.is_cpu() == is_cpu).count();
-        let stage =
-            Split::new(parts, program.groups.iter().map(|group| group.keeping()).collect(), depth);
+        let stage = Split::new(parts, program.keepings(), depth);
         if stage.limits().context == 0 {
             return Err(Error::out_of_memory(format!("there is no room for a cache on {device}")));
         }

@@ -1,11 +1,10 @@
 //! The thread that runs a worker's layers, one frame after another.
 
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -15,7 +14,7 @@ use super::wire::{Frame, Offer, Reply, Request};
 use crate::backend::Part;
 use crate::error::require;
 use crate::ops::{Counts, Draw, Entry, Input, Keeping, Output, Program, Selection, Step};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, threads};
 
 pub enum Order {
     Frame(Key, Frame, oneshot::Sender<Reply>),
@@ -91,15 +90,9 @@ impl Host {
 
     pub fn start(mut self, orders: Orders, inbox: Receiver<Order>) -> Result<Running> {
         let free_tokens = orders.free_tokens.clone();
-        let run = move || {
-            let panicked = |_| Error::device("the worker's thread panicked");
-            catch_unwind(AssertUnwindSafe(|| self.serve(inbox, &free_tokens)))
-                .map_err(panicked)
-                .flatten()
-        };
-        let thread = thread::Builder::new().name("orihon-layers".into()).spawn(run);
-        let thread =
-            thread.map_err(|error| Error::device(format!("cannot start a thread: {error}")))?;
+        let run =
+            move || threads::guarded("the worker's thread", || self.serve(inbox, &free_tokens));
+        let thread = threads::spawn("orihon-layers", run)?;
         Ok(Running { orders, thread: Some(thread) })
     }
 

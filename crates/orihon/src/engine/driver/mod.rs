@@ -18,7 +18,7 @@ mod worker;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
@@ -33,7 +33,7 @@ use super::{MemoryUse, ModelMemory};
 use crate::backend::Stage;
 use crate::memory::Pool;
 use crate::schedule::{Job, Update};
-use crate::{Error, Result};
+use crate::{Error, Result, threads};
 
 /// A job's updates, each with the time at which it was ready. The queue has no bound, so that a
 /// slow reader stalls nobody; `max_tokens` bounds what it can hold. Closing it cancels the job.
@@ -99,10 +99,7 @@ impl Driver {
         let worker = Worker::new(commons, inbox.clone());
         let fault = Arc::new(OnceLock::new());
         let record = Arc::clone(&fault);
-        let thread = thread::Builder::new()
-            .name("orihon-engine".into())
-            .spawn(move || worker.run(commands, &record))
-            .map_err(|e| Error::device(format!("cannot start the engine's thread: {e}")))?;
+        let thread = threads::spawn("orihon-engine", move || worker.run(commands, &record))?;
         Ok(Arc::new(Self { inbox, thread: Some(thread), tenants_added: AtomicU64::new(0), fault }))
     }
 

@@ -1,7 +1,5 @@
 //! Waking models, and putting them to sleep.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::thread;
 use std::time::Instant;
 
 use super::room::Claim;
@@ -10,7 +8,7 @@ use super::worker::Worker;
 use super::{Command, Order};
 use crate::backend::{Kept, Stage};
 use crate::ops::Counts;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, threads};
 
 /// A model that has woken keeps its place for this many times as long as that took.
 const TENURE: u32 = 4;
@@ -136,13 +134,10 @@ impl Worker {
             (state, tenant.footprint(), Instant::now());
         let (id, mut stage) = (tenant.id, tenant.stage.take().expect("the stage is not away"));
         let errand = move || {
-            let panicked = |_| Error::device("a thread that moves weights panicked");
-            let done = catch_unwind(AssertUnwindSafe(|| work(&mut *stage))).map_err(panicked);
-            _ = inbox.send(Command::For(id, Order::Return(stage, done.flatten())));
+            let done = threads::guarded("a thread that moves weights", || work(&mut *stage));
+            _ = inbox.send(Command::For(id, Order::Return(stage, done)));
         };
-        let helper = thread::Builder::new().name("orihon-weights".into()).spawn(errand);
-        let helper = helper.map_err(|e| Error::device(format!("cannot start a thread: {e}")))?;
-        tenant.helper = Some(helper);
+        tenant.helper = Some(threads::spawn("orihon-weights", errand)?);
         Ok(())
     }
 

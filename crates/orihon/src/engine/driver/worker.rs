@@ -1,6 +1,5 @@
 //! The driver's loop: take commands, and choose whose turn it is.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -9,7 +8,7 @@ use super::chores::TICK;
 use super::tenant::{State, Tenant};
 use super::{Command, Commons, Order, Reply};
 use crate::engine::MemoryUse;
-use crate::{Error, Result};
+use crate::{Error, Result, threads};
 
 /// How long a model keeps its queue of steps full while another has work.
 const SLICE: Duration = Duration::from_millis(20);
@@ -58,9 +57,8 @@ impl Worker {
 
     /// After a fault all who wait are answered before any stage is dropped, which could hang.
     pub fn run(mut self, commands: Receiver<Command>, fault: &OnceLock<Error>) {
-        let served = catch_unwind(AssertUnwindSafe(|| self.serve(&commands)));
-        let panicked = |_| Error::device("the engine's thread panicked");
-        let Err(error) = served.map_err(panicked).flatten() else { return };
+        let served = threads::guarded("the engine's thread", || self.serve(&commands));
+        let Err(error) = served else { return };
         tracing::error!("the engine stops: {error}");
         fault.get_or_init(|| error.clone());
         self.reports.clear();

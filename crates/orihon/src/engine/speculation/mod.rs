@@ -35,7 +35,7 @@ impl Speculation {
 /// A wrong guess has to be taken back.
 pub(super) fn check_reversible(program: &Program) -> Result<()> {
     require!(program.head().is_some(), "it does not generate text");
-    let is_recurrent = program.groups.iter().any(|group| group.keeping() == Keeping::State);
+    let is_recurrent = program.keepings().contains(&Keeping::State);
     require!(!is_recurrent, "its recurrent layers cannot take back a wrong guess");
     Ok(())
 }

@@ -186,6 +186,11 @@ impl Op {
 }
 
 impl Program {
+    /// Of each cache group.
+    pub fn keepings(&self) -> Vec<Keeping> {
+        self.groups.iter().map(|group| group.keeping()).collect()
+    }
+
     /// The buffer that an op fills, and the values that it puts in a row there.
     pub fn output(&self, op: &Op) -> Option<(Buffer, usize)> {
         let mixed = |heads: usize, cache: CacheLayer| heads * self.groups[cache.group].value_size();

@@ -121,12 +121,16 @@ impl Epilogue {
 }
 
 impl Experts {
+    /// Whether product `half` of any routed expert has an input order.
+    pub fn reorders(&self, half: usize) -> bool {
+        self.routed.iter().any(|expert| expert[half].input_order.is_some())
+    }
+
     /// The input order of product `half` of each routed expert in turn, if any has one.
     pub fn input_orders(&self, half: usize) -> Option<Vec<u32>> {
-        let linears = || self.routed.iter().map(|expert| &expert[half]);
         let natural = |own: &Linear| Vec::from_iter(0..own.weights[0].columns as u32);
         let order = |own: &Linear| own.input_order.clone().unwrap_or_else(|| natural(own));
-        linears().any(|own| own.input_order.is_some()).then(|| linears().flat_map(order).collect())
+        self.reorders(half).then(|| self.routed.iter().flat_map(|own| order(&own[half])).collect())
     }
 }
 

@@ -45,7 +45,7 @@ impl<S: Simd> CpuStage<S> {
             weight_bytes: placement.bytes().next_multiple_of(options.page_bytes),
             buffer_bytes: Pipeline::<S>::bytes(program, rows),
             layouts: shapes.clone().map(|shape| shape.layout()).collect(),
-            keepings: program.groups.iter().map(|group| group.keeping()).collect(),
+            keepings: program.keepings(),
             copies_to_host: false,
         };
         let limits = Limits::unbounded(rows, STEP_ENTRIES, BLOCK_TOKENS, options.context);

@@ -138,8 +138,7 @@ impl<'a> Outline<'a> {
         for (half, own) in both.iter_mut().enumerate() {
             own.biases = op.routed.iter().flat_map(|expert| expert[half].bias.as_deref()).collect();
             (own.role, own.widens, own.treatment.scatters) = (Role::Experts, false, half == 0);
-            let reorders = op.routed.iter().any(|expert| expert[half].input_order.is_some());
-            own.treatment.order = reorders.then_some(Order::OfExperts(op, half));
+            own.treatment.order = op.reorders(half).then_some(Order::OfExperts(op, half));
         }
         both
     }

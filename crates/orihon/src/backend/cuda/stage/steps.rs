@@ -69,7 +69,7 @@ impl CudaStage {
             weight_bytes: placement.bytes.next_multiple_of(page_bytes),
             buffer_bytes: Pipeline::bytes(design),
             layouts: shapes.iter().map(|shape| shape.layout(options.page_bytes)).collect(),
-            keepings: program.groups.iter().map(|group| group.keeping()).collect(),
+            keepings: program.keepings(),
             copies_to_host: true,
         };
         let limits = Limits::unbounded(rows, STEP_ENTRIES, BLOCK_TOKENS, options.context);

@@ -27,7 +27,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(program: &Program) -> Self {
-        let keepings = program.groups.iter().map(|group| group.keeping()).collect();
+        let keepings = program.keepings();
         Self { keepings, ropes: program.ropes.clone() }
     }
 

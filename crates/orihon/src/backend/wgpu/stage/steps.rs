@@ -69,7 +69,7 @@ impl WgpuStage {
             weight_bytes: weight_bytes.next_multiple_of(options.page_bytes),
             buffer_bytes: design.buffer_bytes(),
             layouts: shapes.iter().map(|shape| shape.layout(options.memory_limit, reach)).collect(),
-            keepings: program.groups.iter().map(|group| group.keeping()).collect(),
+            keepings: program.keepings(),
             copies_to_host: false,
         };
         let ceilings =
