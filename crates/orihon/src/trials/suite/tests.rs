@@ -8,6 +8,12 @@ fn passes(rig: &Rig) {
     passes_some(rig, |_| true);
 }
 
+/// A tenth of the random cases and all others, for emulators, which take seconds for each.
+#[cfg(any(feature = "wgpu", target_arch = "aarch64"))]
+fn is_sampled(name: &str) -> bool {
+    !name.contains("seed ") || name.ends_with('0')
+}
+
 fn passes_some(rig: &Rig, by_default: impl Fn(&str) -> bool + Sync) {
     let filter = std::env::var("ORIHON_TRIALS").ok();
     let wanted = |name: &str| filter.as_ref().map_or(by_default(name), |own| name.contains(own));
@@ -25,13 +31,14 @@ fn every_instruction_set_of_this_processor_passes_the_trials() {
     Rig::cpus(3).iter().for_each(passes);
 }
 
+/// For an emulator. A real processor gets all cases, above.
 #[test]
 #[cfg(target_arch = "aarch64")]
 #[ignore = "needs NEON with dot products"]
 fn neon_passes_the_trials() {
     let rig = Rig::cpus(2).remove(0);
     assert!(rig.context.to_string().contains("NEON"));
-    passes(&rig);
+    passes_some(&rig, is_sampled);
 }
 
 #[test]
@@ -46,13 +53,12 @@ fn cuda_passes_the_trials_without_hoppers_kernels() {
     passes(&Rig::cuda(0, false).unwrap());
 }
 
-/// Software compiles each case's shaders for seconds, so it gets a tenth of the random ones.
 #[test]
 #[cfg(feature = "wgpu")]
 #[ignore = "needs a driver for Vulkan, Metal or DX12"]
 fn wgpu_passes_the_trials() {
     let is_real = !crate::device::wgpu::Adapter::numbered(0).unwrap().is_software();
-    let wanted = |name: &str| is_real || !name.contains("seed ") || name.ends_with('0');
+    let wanted = |name: &str| is_real || is_sampled(name);
     passes_some(&Rig::open(crate::Device::Wgpu(0), None, true).unwrap(), wanted);
 }
 
