@@ -4,7 +4,8 @@ use anyhow::Result;
 use clap::Args;
 use orihon::internal::{self, Bytes, Description, LocalModel};
 
-use crate::load::{CheckpointOptions, MODEL_HELP, builder};
+use crate::download::builder;
+use crate::options::{CheckpointOptions, MODEL_HELP};
 use crate::terminal::{inert, note, print};
 
 #[derive(Args)]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use orihon::internal::{Check, Finding, Rig, check_attention, check_device, survey};
 
-use crate::load::DeviceOptions;
+use crate::options::DeviceOptions;
 use crate::terminal::print;
 
 #[derive(Args)]

@@ -7,7 +7,7 @@ use clap::Args;
 use orihon::internal::MAX_TEXT_BYTES;
 use orihon::{Model, Texts};
 
-use crate::load::{LoadOptions, MODEL_HELP};
+use crate::options::{LoadOptions, MODEL_HELP};
 use crate::terminal::print;
 
 /// The most lines that are embedded together.
@@ -16,7 +16,6 @@ const BATCH_LINES: usize = 1024;
 const MAX_LINE_BYTES: u64 = MAX_TEXT_BYTES as u64 + 8;
 
 #[derive(Args)]
-#[command(mut_arg("speculate", |own| own.hide(true)), mut_arg("chat_template", |own| own.hide(true)))]
 pub struct Embed {
     #[arg(help = MODEL_HELP)]
     model: String,

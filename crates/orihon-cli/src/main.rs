@@ -3,15 +3,20 @@
 mod bench;
 mod checkpoints;
 mod doctor;
+mod download;
 mod embed;
-mod foreign;
-mod load;
+mod foreign_flags;
+mod keygen;
+mod options;
 mod run;
 mod serve;
 mod server;
 mod settings;
-mod swarm;
+#[cfg(test)]
+mod surface;
 mod terminal;
+mod units;
+mod worker;
 
 use std::env;
 use std::io;
@@ -27,15 +32,16 @@ use tracing_subscriber::prelude::*;
 /// Runs and serves language models.
 #[derive(Parser)]
 #[command(name = "orihon", version)]
+#[command(after_help = "ORIHON_LOG filters the log, as in debug or warn,orihon=debug.")]
 enum Command {
     /// Stream one answer, or chat
     Run(run::Run),
     /// Serve models over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Serve),
     /// Compute some layers of a model for other machines
-    Worker(swarm::Worker),
+    Worker(worker::Worker),
     /// Write a new key for a swarm of workers
-    Keygen(swarm::Keygen),
+    Keygen(keygen::Keygen),
     /// Print a JSON vector for each text
     Embed(embed::Embed),
     /// Measure speed
@@ -50,11 +56,15 @@ enum Command {
     /// Show the devices and libraries found, and how to get what is missing
     Doctor(doctor::Doctor),
     /// Print the script that completes this command in a shell
-    Completions { shell: Shell },
+    Completions {
+        /// The shell that the script is for
+        shell: Shell,
+    },
 }
 
 fn main() -> ExitCode {
-    let command = Command::try_parse().unwrap_or_else(|e| foreign::with_counterpart(e).exit());
+    let command =
+        Command::try_parse().unwrap_or_else(|e| foreign_flags::with_counterpart(e).exit());
     match execute(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

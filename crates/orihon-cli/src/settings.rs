@@ -9,7 +9,7 @@ use orihon::{KvType, ModelBuilder, Quantization, Speculation, ToolFormat};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use crate::load::parse_size;
+use crate::units::parse_size;
 
 /// The library checks the ranges of the values that it is given.
 #[derive(Clone, Default, PartialEq, Deserialize)]

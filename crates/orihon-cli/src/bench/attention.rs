@@ -11,7 +11,7 @@ use orihon::internal::{
 };
 use serde_json::{Value, json};
 
-use crate::load::DeviceOptions;
+use crate::options::DeviceOptions;
 use crate::terminal::{note, print};
 
 #[derive(Args)]
@@ -26,7 +26,7 @@ pub struct AttentionBench {
     #[arg(long)]
     json: bool,
     /// Time nothing, but write inputs and outputs here as raw f32, and list them as JSON
-    #[arg(long, hide = true, value_name = "FOLDER", conflicts_with = "rows")]
+    #[arg(long, value_name = "FOLDER", conflicts_with = "rows")]
     samples: Option<PathBuf>,
     #[command(flatten)]
     hardware: DeviceOptions,

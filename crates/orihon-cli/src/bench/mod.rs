@@ -6,7 +6,7 @@ mod model;
 mod spread;
 mod workload;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Subcommand;
 use clap::builder::RangedU64ValueParser;
 
@@ -32,4 +32,13 @@ impl Bench {
 
 fn count_from(least: u64) -> RangedU64ValueParser<usize> {
     (least..=1 << 24).into()
+}
+
+/// Each option comes with whether it was given, and the rows that use it.
+fn refuse_unused<Row: PartialEq>(rows: &[Row], options: &[(&str, bool, &[Row])]) -> Result<()> {
+    for (flag, given, users) in options {
+        let used = users.iter().any(|row| rows.contains(row));
+        ensure!(used || !given, "{flag} has no effect on the chosen --rows");
+    }
+    Ok(())
 }

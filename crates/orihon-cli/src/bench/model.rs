@@ -6,10 +6,10 @@ use orihon::Model;
 use serde::Serialize;
 use serde_json::json;
 
-use super::count_from;
 use super::spread::Spread;
 use super::workload::{Row, Workload};
-use crate::load::{LoadOptions, MODEL_HELP};
+use super::{count_from, refuse_unused};
+use crate::options::{GeneratorOptions, MODEL_HELP};
 use crate::terminal::{note, print};
 
 const PREFILL_TOKENS: [usize; 2] = [512, 4096];
@@ -22,7 +22,12 @@ pub struct ModelBench {
     #[arg(help = MODEL_HELP)]
     model: String,
     /// What to measure
-    #[arg(long, value_delimiter = ',', default_value = "prefill,decode,batch")]
+    #[arg(
+        long,
+        value_name = "ROW,...",
+        value_delimiter = ',',
+        default_value = "prefill,decode,batch"
+    )]
     rows: Vec<Row>,
     /// Prompt lengths for prefill [default: 512,4096 where the context allows]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = count_from(1))]
@@ -46,7 +51,7 @@ pub struct ModelBench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    options: LoadOptions,
+    options: GeneratorOptions,
 }
 
 impl ModelBench {
@@ -83,17 +88,16 @@ impl ModelBench {
 
     fn refuse_unused_options(&self) -> Result<()> {
         let generating = [Row::Decode, Row::Batch, Row::BatchDecode];
-        for (flag, given, users) in [
-            ("--prefill-tokens", self.prefill_tokens.is_some(), &[Row::Prefill][..]),
-            ("--prompt-tokens", self.prompt_tokens.is_some(), &generating),
-            ("--output-tokens", self.output_tokens.is_some(), &generating),
-            ("--speculate", self.options.speculate.is_some(), &generating),
-            ("--streams", self.streams.is_some(), &generating[1..]),
-        ] {
-            let used = users.iter().any(|row| self.rows.contains(row));
-            ensure!(used || !given, "{flag} has no effect on the chosen --rows");
-        }
-        Ok(())
+        refuse_unused(
+            &self.rows,
+            &[
+                ("--prefill-tokens", self.prefill_tokens.is_some(), &[Row::Prefill]),
+                ("--prompt-tokens", self.prompt_tokens.is_some(), &generating),
+                ("--output-tokens", self.output_tokens.is_some(), &generating),
+                ("--speculate", self.options.speculate.is_some(), &generating),
+                ("--streams", self.streams.is_some(), &generating[1..]),
+            ],
+        )
     }
 
     fn workloads(&self, context: usize) -> Result<Vec<Workload>> {

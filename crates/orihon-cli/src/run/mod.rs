@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use orihon::{Message, Model, Request};
 
-use crate::load::{LoadOptions, MODEL_HELP};
+use crate::options::{GeneratorOptions, MODEL_HELP};
 use crate::terminal::note;
 
 /// At 1, the distribution as it is, small models soon wander into nonsense.
@@ -31,7 +31,7 @@ pub struct Run {
     #[command(flatten)]
     sampling: Sampling,
     #[command(flatten)]
-    options: LoadOptions,
+    options: GeneratorOptions,
 }
 
 #[derive(Args)]

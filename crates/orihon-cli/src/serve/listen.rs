@@ -10,7 +10,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-use crate::server::{self, Access, Catalog};
+use crate::server::{Access, Catalog, routes};
 
 /// How long the server goes on after a fault or a cut, so that errors and `/health` reach their readers.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -29,13 +29,13 @@ pub async fn listen(
         tracing::warn!("whoever can reach {address} can use this server: set --api-key");
     }
     let cut_off = catalog.cut_off.clone();
-    let (engine, routes) = (catalog.engine.clone(), server::routes(catalog, access));
+    let (engine, router) = (catalog.engine.clone(), routes::router(catalog, access));
     tracing::info!("listening on http://{address}");
 
     // Without this, a token may wait for the acknowledgement of the one before.
     let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
     let (close, closed) = oneshot::channel();
-    let serving = axum::serve(listener, routes).with_graceful_shutdown(async { _ = closed.await });
+    let serving = axum::serve(listener, router).with_graceful_shutdown(async { _ = closed.await });
     let out_of_patience = async {
         signalled().await;
         tracing::info!("stopping: running requests get {grace:?}, or until a second signal");
@@ -91,10 +91,10 @@ mod tests {
     use std::net::{SocketAddr, TcpStream};
     use std::thread;
 
-    use orihon::{Device, internal};
+    use orihon::internal;
 
     use super::*;
-    use crate::server::{Offer, Rules};
+    use crate::server::Offer;
 
     fn send(address: SocketAddr, line: &str, body: &str) -> TcpStream {
         let mut socket = TcpStream::connect(address).unwrap();
@@ -105,17 +105,8 @@ mod tests {
 
     #[test]
     fn a_fault_fails_the_running_request_then_health_and_then_the_server() {
-        let engine = Engine::builder().device(Device::Cpu).threads(1).build().unwrap();
-        let rules = Rules {
-            defaults: Default::default(),
-            allow_load: false,
-            offline: true,
-            swarm: None,
-            max_queue: 128,
-            heartbeat: LAST_WORDS,
-        };
-        let offers = vec![Offer::new("random:tiny".into(), Default::default())];
-        let catalog = Catalog::new(engine.clone(), rules, offers).unwrap();
+        let catalog = Catalog::on_cpu(vec![Offer::new("random:tiny".into(), Default::default())]);
+        let engine = catalog.engine.clone();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();

@@ -12,14 +12,13 @@ use clap::Args;
 use orihon::{Engine, EngineBuilder, ToolFormat, internal};
 use tokio::net::TcpListener;
 
-use crate::load::{LoadOptions, MODEL_HELP, parse_size};
+use crate::options::{GeneratorOptions, HOST_MEMORY_HELP, MODEL_HELP};
 use crate::server::{Access, Catalog, Offer, Rules};
 use crate::settings::ModelSettings;
+use crate::units::{parse_seconds, parse_size};
 
 /// Enough that a few huge prompts keep no small one waiting for the tokenizer.
 const TEXT_THREADS: usize = 8;
-/// Thirty years: as good as never, and still safe to add to a clock.
-const MAX_IDLE_SECONDS: f64 = 1e9;
 
 #[derive(Args)]
 pub struct Serve {
@@ -47,7 +46,7 @@ pub struct Serve {
     heartbeat: Duration,
     /// How long running requests may go on after SIGTERM or SIGINT
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds)]
-    grace: Duration,
+    shutdown_grace: Duration,
     /// How models write tool calls: hermes, qwen-xml, llama3, mistral, mistral-json, gemma,
     /// function-gemma, deepseek, deepseek-v3 or harmony [default: as the chat template shows]
     #[arg(long, value_name = "FORMAT")]
@@ -55,7 +54,7 @@ pub struct Serve {
     #[command(flatten)]
     access: Access,
     #[command(flatten)]
-    options: LoadOptions,
+    options: GeneratorOptions,
     #[command(flatten)]
     idle: IdleOptions,
 }
@@ -69,8 +68,7 @@ struct IdleOptions {
     /// Put a model to sleep after this long without requests [default: 900]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     sleep_idle: Option<Duration>,
-    /// The most host memory for the models that sleep beside a GPU [default: half of what is free]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help = HOST_MEMORY_HELP)]
     host_memory: Option<usize>,
 }
 
@@ -83,16 +81,6 @@ fn parse_named(text: &str) -> Result<(String, ModelSettings)> {
 
 fn named(name: &str, source: &str) -> (String, ModelSettings) {
     (name.into(), ModelSettings { source: Some(source.into()), ..ModelSettings::default() })
-}
-
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let in_units = |(unit, factor)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * factor);
-    let seconds =
-        [("", 1.0), ("s", 1.0), ("m", 60.0), ("h", 3600.0)].into_iter().find_map(in_units);
-    let seconds = seconds.or((text == "never").then_some(f64::INFINITY)).filter(|&own| own >= 0.0);
-    let seconds =
-        seconds.ok_or("expected a number of seconds, such as 600 or 0.5; 5m, 2h or never")?;
-    Ok(Duration::from_secs_f64(seconds.min(MAX_IDLE_SECONDS)))
 }
 
 fn parse_heartbeat(text: &str) -> Result<Duration, &'static str> {
@@ -125,7 +113,7 @@ impl Serve {
             listener,
             catalog,
             self.access.known_as(self.host),
-            self.grace,
+            self.shutdown_grace,
         ))
     }
 
@@ -145,7 +133,7 @@ impl Serve {
              single MODEL: --config sets them for each"
         );
         ensure!(
-            !(self.offers_the_disk() && self.options.swarm.is_given()),
+            !(self.offers_the_disk() && self.options.loading.swarm.is_given()),
             "a front needs the MODEL that its workers have"
         );
         if self.offers_the_disk() {
@@ -173,7 +161,8 @@ impl Serve {
 
     fn engine(&self) -> Result<Engine> {
         let IdleOptions { cache_idle, sleep_idle, host_memory } = self.idle;
-        let builder = cache_idle.into_iter().fold(self.options.engine(), EngineBuilder::cache_idle);
+        let builder =
+            cache_idle.into_iter().fold(self.options.loading.engine(), EngineBuilder::cache_idle);
         let builder = sleep_idle.into_iter().fold(builder, EngineBuilder::sleep_idle);
         Ok(host_memory.into_iter().fold(builder, EngineBuilder::host_memory).build()?)
     }
@@ -183,7 +172,7 @@ impl Serve {
         let speculate = given.speculate.clone().filter(|_| given.draft().is_none());
         let defaults = ModelSettings { chat_template: None, tokenizer: None, speculate, ..given };
         Ok(Rules {
-            swarm: self.options.swarm.swarm()?,
+            swarm: self.options.loading.swarm.swarm()?,
             defaults,
             allow_load: self.allow_load,
             offline: self.offers_the_disk(),
@@ -191,11 +180,4 @@ impl Serve {
             heartbeat: self.heartbeat,
         })
     }
-}
-
-#[test]
-fn times_may_have_a_unit() {
-    let seconds = |text| parse_seconds(text).ok().map(|time| time.as_secs());
-    let expected = [Some(90), Some(90), Some(90), Some(7200), Some(1_000_000_000), None, None];
-    assert_eq!(["90", "90s", "1.5m", "2h", "never", "-1", "5ms"].map(seconds), expected);
 }

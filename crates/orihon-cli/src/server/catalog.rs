@@ -189,3 +189,19 @@ fn ensure_distinct_names(offers: &[Arc<Offer>]) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+impl Catalog {
+    pub fn on_cpu(offers: Vec<Offer>) -> Self {
+        let engine = Engine::builder().device(orihon::Device::Cpu).threads(1).build().unwrap();
+        let rules = Rules {
+            defaults: ModelSettings::default(),
+            allow_load: false,
+            offline: true,
+            swarm: None,
+            max_queue: 128,
+            heartbeat: Duration::from_secs(2),
+        };
+        Self::new(engine, rules, offers).unwrap()
+    }
+}

@@ -29,25 +29,34 @@ pub fn read(fields: &mut Fields, native: Option<Constraint>) -> Result<Option<Co
     only_one(fields, &AT_TOP, native)
 }
 
-/// OpenAI's and Anthropic's `{"type": ...}`.
-pub fn format(field: &Field) -> Result<Option<Constraint>> {
+/// Whether a schema's keyword that cannot be enforced is refused or passed over.
+#[derive(PartialEq)]
+pub enum Strictness {
+    Strict,
+    Lenient,
+}
+
+/// OpenAI's and Anthropic's `{"type": ...}`. `default` holds where it has no `strict`.
+pub fn format(field: Option<Field>, default: Strictness) -> Result<Option<Constraint>> {
+    let Some(field) = field else { return Ok(None) };
     let (kind, mut fields) = field.tagged()?;
     if let Some(inner) = fields.take("json_schema") {
         std::mem::replace(&mut fields, inner.object()?).finish();
     }
+    let is_strict = fields.optional("strict")?.unwrap_or(default == Strictness::Strict);
     let constraint = match &*kind.name {
         "text" => None,
         // llama.cpp's clients give a schema here too.
         "json_object" => {
             fields.take("schema").map_or(Ok(Some(Constraint::json_object())), |s| schema(&s))?
         }
-        "json_schema" if fields.optional("strict")? == Some(false) => {
+        "json_schema" if !is_strict => {
             Some(Constraint::lenient_json_schema(schema_text(&fields.require("schema")?)?))
         }
         "json_schema" => schema(&fields.require("schema")?)?,
         _ => return Err(kind.unknown("text, json_object or json_schema")),
     };
-    fields.skip(&["name", "description", "strict"]);
+    fields.skip(&["name", "description"]);
     fields.finish();
     Ok(constraint)
 }

@@ -35,6 +35,10 @@ impl Failure {
         Self::new(StatusCode::BAD_REQUEST, format!("{field} {}", problem.as_ref())).in_field(field)
     }
 
+    pub fn bug() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the request hit a bug")
+    }
+
     pub fn in_field(self, field: &str) -> Self {
         Self { field: Some(field.into()), ..self }
     }

@@ -1,14 +1,15 @@
-//! `/memory`, and the routes that load, unload, put to sleep and wake a model.
+//! `/health`, `/memory`, and the routes that load, unload, put to sleep and wake a model.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::offer::Served;
-use super::{Catalog, Offer, Result, apart, loading};
+use super::{Catalog, Failure, Offer, Result, apart, loading};
 
 type Shared = State<Arc<Catalog>>;
 
@@ -20,11 +21,24 @@ async fn run(
 ) -> Result<Json<Value>> {
     apart(move || {
         let mut fields = body.fields()?;
-        let offer = catalog.find(&fields.require("model")?.parse::<String>()?)?;
+        let offer = catalog.find(&fields.text("model")?)?;
         fields.finish();
         act(&catalog, &offer).map(Json)
     })
     .await
+}
+
+pub async fn health(State(catalog): Shared) -> Result<Json<Value>> {
+    if let Some(fault) = catalog.engine.fault() {
+        let message = format!("the device has failed: {fault}");
+        return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, message));
+    }
+    catalog
+        .offers()
+        .iter()
+        .filter_map(|offer| offer.served())
+        .try_for_each(|served| served.ensure_healthy())?;
+    Ok(Json(json!({"status": "ok"})))
 }
 
 pub async fn memory(State(catalog): Shared) -> Result<Json<Value>> {
@@ -49,7 +63,7 @@ pub async fn memory(State(catalog): Shared) -> Result<Json<Value>> {
 pub async fn load(State(catalog): Shared, body: Body) -> Result<Json<Value>> {
     apart(move || {
         let mut fields = body.fields()?;
-        let name: String = fields.require("model")?.parse()?;
+        let name = fields.text("model")?;
         let offer = loading::load(&catalog, &name, fields.parse_rest()?)?;
         state(&offer).map(Json)
     })

@@ -17,7 +17,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use super::offer::Served;
-use super::{Catalog, Result, apart, panicked};
+use super::{Catalog, Failure, Result, apart};
 
 const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -67,7 +67,7 @@ pub async fn report(State(catalog): State<Arc<Catalog>>) -> Result<impl IntoResp
         };
         let (mut registry, mut report) = (Registry::with_prefix("orihon"), String::new());
         registry.register_collector(Box::new(snapshot));
-        text::encode(&mut report, &registry).map_err(|_| panicked())?;
+        text::encode(&mut report, &registry).map_err(|_| Failure::bug())?;
         Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], report))
     })
     .await

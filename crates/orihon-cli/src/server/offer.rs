@@ -3,15 +3,15 @@
 use std::iter;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use orihon::{Model, ModelBuilder};
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::metrics::Meters;
-use super::{Catalog, Failure, Result, Rules};
-use crate::load::builder;
+use super::{Catalog, Failure, Result, Rules, unix_time};
+use crate::download::builder;
 use crate::settings::ModelSettings;
 
 pub struct Offer {
@@ -97,8 +97,4 @@ impl Served {
             Failure::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("queue_full")
         })
     }
-}
-
-pub fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_secs())
 }

@@ -1,8 +1,9 @@
 //! The web page's files, which are part of the binary.
 
-use axum::Router;
 use axum::http::header;
 use axum::routing::get;
+
+use super::routes::Route;
 
 /// Even if a model's output became markup, it could run and fetch nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -29,14 +30,14 @@ const FILES: [(&str, &str, &str); 10] = [
     served!("vendor/marked.js", SCRIPT),
 ];
 
-pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |routes, (path, kind, text)| {
+pub fn routes() -> impl Iterator<Item = Route> {
+    FILES.into_iter().map(|(path, kind, text)| {
         let headers = [
             (header::CONTENT_TYPE, kind),
             (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        routes.route(path, get((headers, text)))
+        (path, get((headers, text)))
     })
 }

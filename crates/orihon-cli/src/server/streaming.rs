@@ -2,11 +2,13 @@
 
 use std::convert::Infallible;
 
+use axum::Json;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde::Serialize;
+use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::Result;
@@ -29,7 +31,7 @@ pub trait Narrator: Send + 'static {
 pub struct Events(Option<Vec<u8>>);
 
 impl Events {
-    pub const UNHEARD: Self = Self(None);
+    const UNHEARD: Self = Self(None);
 
     pub fn heard() -> Self {
         Self(Some(Vec::new()))
@@ -42,6 +44,15 @@ impl Events {
         bytes.extend(b"data: ");
         serde_json::to_writer(&mut *bytes, &data()).expect("our replies are JSON");
         bytes.extend(b"\n\n");
+    }
+
+    /// An event whose name is also the `type` of its data.
+    pub fn push_typed(&mut self, kind: &str, fields: impl FnOnce() -> Value) {
+        self.push(Some(kind), || {
+            let mut event = fields();
+            event["type"] = kind.into();
+            event
+        });
     }
 
     pub fn push_done(&mut self) {
@@ -92,12 +103,20 @@ pub fn streamed(generation: Generation, mut narrator: impl Narrator) -> Response
     respond(Body::from_stream(chunks))
 }
 
-/// Takes a narrator through the whole generation, unheard.
-pub async fn whole(mut generation: Generation, narrator: &mut impl Narrator) -> Result<()> {
+/// A stream, or else what `whole` makes of a narrator that went through it all unheard.
+pub async fn deliver<N: Narrator>(
+    mut generation: Generation,
+    mut narrator: N,
+    streams: bool,
+    whole: fn(&N) -> Value,
+) -> Result<Response> {
+    if streams {
+        return Ok(streamed(generation, narrator));
+    }
     let mut events = Events::UNHEARD;
     while let Some(piece) = generation.next().await? {
         narrator.piece(piece, &mut events);
     }
     narrator.end(Ok(generation.usage), &mut events);
-    Ok(())
+    Ok(Json(whole(&narrator)).into_response())
 }

@@ -1,5 +1,5 @@
-//! The fields of OpenAI, vLLM, llama.cpp and Ollama that we do not honour. Those that would change an
-//! answer are refused.
+//! The fields of OpenAI, Anthropic, vLLM, llama.cpp and Ollama that we do not honour. Those that
+//! would change an answer are refused.
 
 use super::fields::Unsupported;
 
@@ -42,18 +42,31 @@ pub const CHAT: &[Unsupported] = &[
     ("web_search_options", &[]),
 ];
 
+pub const RESPONSES: &[Unsupported] = &[
+    ("background", &["false"]),
+    ("context_management", &["[]"]),
+    ("conversation", &[]),
+    ("prompt", &[]),
+    ("truncation", &[r#""disabled""#]),
+];
+
+pub const MESSAGES: &[Unsupported] = &[("container", &[]), ("mcp_servers", &["[]"])];
+
+/// Wherever a chat template is run.
+pub const TEMPLATE: &[Unsupported] = &[("chat_template", &[]), ("documents", &["[]"])];
+
 /// What came before tools.
 pub const FUNCTIONS: &[Unsupported] =
     &[("function_call", &[r#""none""#, r#""auto""#]), ("functions", &["[]"])];
 
-pub const MESSAGE: &[Unsupported] = &[("audio", &[]), ("function_call", &[])];
+pub const CHAT_MESSAGE: &[Unsupported] = &[("audio", &[]), ("function_call", &[])];
 
 /// Where the reply has room for one answer and no logprobs.
 pub const PLAIN_ANSWER: &[Unsupported] =
     &[("logprobs", &["false"]), ("n", &["1"]), ("response_format", &[]), ("top_logprobs", &["0"])];
 
 /// These of OpenAI's are skipped without a word, since they have no bearing on the answer.
-pub const BOOKKEEPING: &[&str] = &[
+pub const OPENAI_BOOKKEEPING: &[&str] = &[
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -65,3 +78,6 @@ pub const BOOKKEEPING: &[&str] = &[
     "store",
     "user",
 ];
+
+pub const ANTHROPIC_BOOKKEEPING: &[&str] =
+    &["cache_control", "inference_geo", "metadata", "service_tier", "speed"];

@@ -48,7 +48,7 @@ fn the_table_has_the_chosen_rows_and_says_when_the_pool_is_not_full() {
 fn what_cannot_be_measured_is_refused() {
     for (args, cause) in [
         (&[LLAMA, "--prompt-tokens=2000"][..], "context is 2048"),
-        (&["--max-context=99"], "no effect"),
+        (&["--rows=elastic", "--models=3"], "--models has no effect"),
         (&["--models=1"], "--models"),
         (&["--rows=bursts", "--streams=4", "--prompt-tokens=2", "--output-tokens=2"], "--streams"),
         (&["random:huge"], "unknown shape"),

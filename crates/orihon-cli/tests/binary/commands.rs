@@ -48,6 +48,7 @@ fn run_says_when_it_leaves_stdin_unread() {
 fn a_flag_of_another_engine_gets_its_counterpart() {
     for (flag, tip) in [
         ("--max-model-len=9", "use --max-context"),
+        ("--top-p=0.5", "in --config"),
         ("-m", "without a flag"),
         ("-ngl", "as many layers"),
     ] {

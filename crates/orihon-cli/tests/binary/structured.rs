@@ -61,6 +61,46 @@ fn json_is_content_although_the_template_opens_reasoning() {
 }
 
 #[test]
+fn a_keyword_that_cannot_be_enforced_is_refused_only_where_the_api_is_strict() {
+    let server = Server::llama();
+    let schema =
+        json!({"type": "object", "properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let post = |path, body| server.post(path, &body);
+    let messages = json!([{"role": "user", "content": "Hello"}]);
+    let chat = |fields| server.chat(merged(json!({"max_tokens": 1}), fields));
+    let respond = |fields| {
+        post("/v1/responses", merged(json!({"input": "Hello", "max_output_tokens": 1}), fields))
+    };
+    let message = |fields| {
+        post("/v1/messages", merged(json!({"messages": messages, "max_tokens": 1}), fields))
+    };
+    for strict in [None, Some(false), Some(true)] {
+        let format = json!({"type": "json_schema", "schema": schema, "strict": strict});
+        let nested =
+            json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}});
+        let function = json!({"name": "f", "parameters": schema, "strict": strict});
+        let flat = merged(json!({"type": "function"}), function.clone());
+        let tool = json!({"name": "f", "input_schema": schema, "strict": strict});
+        for reply in [
+            chat(json!({"response_format": nested})),
+            chat(
+                json!({"tools": [{"type": "function", "function": function}], "tool_choice": "required"}),
+            ),
+            respond(json!({"text": {"format": format}})),
+            respond(json!({"tools": [flat], "tool_choice": "required"})),
+            message(json!({"tools": [tool], "tool_choice": {"type": "any"}})),
+        ] {
+            let expected = if strict == Some(true) { (400, true) } else { (200, false) };
+            let is_named = reply.status != 200 && reply.text.contains("uniqueItems");
+            assert_eq!((reply.status, is_named), expected, "{strict:?}: {}", reply.text);
+        }
+    }
+    let reply =
+        message(json!({"output_config": {"format": {"type": "json_schema", "schema": schema}}}));
+    assert!(reply.status == 400 && reply.text.contains("uniqueItems"), "{}", reply.text);
+}
+
+#[test]
 fn run_keeps_reasoning_out_of_its_output() {
     let model = thinking();
     let ended = succeeds(&mut on_cpu(&["run", model.path(), "Hello", "--max-tokens", "9"]));

@@ -52,7 +52,7 @@ pub fn measure(setup: &Setup) -> Result<Bursts> {
     let engine = setup.engine().memory_limit(limit_bytes).build()?;
     let shared = take_turns(&open(setup, &engine, |model| model)?, &bursts, random)?;
     Ok(Bursts {
-        requests: MODELS * setup.bench.streams,
+        requests: MODELS * setup.streams,
         burst_tokens,
         share_tokens,
         limit_bytes,

@@ -22,7 +22,7 @@ pub struct Elastic {
 /// The two models share their weights, and take turns at going first with the same requests.
 pub fn measure(setup: &Setup) -> Result<Elastic> {
     let mut random = setup.random();
-    let bursts = setup.bursts(1 + setup.bench.rounds, &mut random);
+    let bursts = setup.bursts(1 + setup.rounds, &mut random);
     let cache = setup.cache_bytes(&bursts).next_multiple_of(PAGE_BYTES);
     let engine = setup.engine().build()?;
     let fixed = engine.open(setup.model(0).cache_floor(cache).cache_cap(cache).pinned(true))?;

@@ -6,14 +6,17 @@ mod pages;
 mod setup;
 mod wake;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::count_from;
-use crate::load::{LoadOptions, MODEL_HELP, parse_size};
+use super::{count_from, refuse_unused};
+use crate::options::{
+    CheckpointOptions, ComputeOptions, DeviceOptions, HOST_MEMORY_HELP, MODEL_HELP,
+};
 use crate::terminal::{note, print};
+use crate::units::parse_size;
 use setup::Setup;
 
 #[derive(Args)]
@@ -21,25 +24,29 @@ pub struct MemoryBench {
     #[arg(help = format!("{MODEL_HELP} [default: random:llama-3-8b, or on the CPU random:tiny]"))]
     model: Option<String>,
     /// What to measure
-    #[arg(long, value_delimiter = ',', default_value = "pages,wake,elastic,bursts")]
+    #[arg(
+        long,
+        value_name = "ROW,...",
+        value_delimiter = ',',
+        default_value = "pages,wake,elastic,bursts"
+    )]
     rows: Vec<Row>,
-    /// The requests of one burst
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count_from(4))]
-    streams: usize,
-    /// The mean length of a prompt
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count_from(1))]
-    prompt_tokens: usize,
-    /// The mean length of an answer
-    #[arg(long, value_name = "N", default_value_t = 192, value_parser = count_from(2))]
-    output_tokens: usize,
-    /// The models of wake, in a pool that has no room for them all
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = count_from(2))]
-    models: usize,
-    /// Timed rounds of wake and elastic, after warming up
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_from(1))]
-    rounds: usize,
-    /// The most host memory for the models that sleep beside a GPU [default: half of what is free]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    /// The requests of one burst [default: 64]
+    #[arg(long, value_name = "N", value_parser = count_from(4))]
+    streams: Option<usize>,
+    /// The mean length of a prompt [default: 256]
+    #[arg(long, value_name = "N", value_parser = count_from(1))]
+    prompt_tokens: Option<usize>,
+    /// The mean length of an answer [default: 192]
+    #[arg(long, value_name = "N", value_parser = count_from(2))]
+    output_tokens: Option<usize>,
+    /// The models of wake, in a pool that has no room for them all [default: 2]
+    #[arg(long, value_name = "N", value_parser = count_from(2))]
+    models: Option<usize>,
+    /// Timed rounds of wake and elastic, after warming up [default: 3]
+    #[arg(long, value_name = "N", value_parser = count_from(1))]
+    rounds: Option<usize>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help = HOST_MEMORY_HELP)]
     host_memory: Option<usize>,
     /// Decides the lengths, the prompts and the sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -48,10 +55,14 @@ pub struct MemoryBench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    options: LoadOptions,
+    hardware: DeviceOptions,
+    #[command(flatten)]
+    compute: ComputeOptions,
+    #[command(flatten)]
+    checkpoint: CheckpointOptions,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Row {
     /// The time to commit and to release a page
     Pages,
@@ -73,15 +84,7 @@ trait Figures: Serialize {
 
 impl MemoryBench {
     pub fn execute(self) -> Result<()> {
-        ensure!(
-            self.options.settings().max_context.is_none(),
-            "--max-context has no effect: the context follows the lengths of the requests"
-        );
-        ensure!(
-            self.options.device.len() == 1 && !self.options.swarm.is_given(),
-            "this measures the pool of one device"
-        );
-        ensure!(self.options.settings().speculate.is_none(), "--speculate is for `bench model`");
+        self.refuse_unused_options()?;
         let setup = Setup::new(&self)?;
         note(format_args!("Running {} on {}", setup.source, setup.device));
         let mut report = json!({"model": setup.source, "device": setup.device, "seed": self.seed});
@@ -94,6 +97,20 @@ impl MemoryBench {
             }?;
         }
         if self.json { print(format_args!("{report}\n")) } else { Ok(()) }
+    }
+
+    fn refuse_unused_options(&self) -> Result<()> {
+        use Row::{Bursts, Elastic, Wake};
+        refuse_unused(
+            &self.rows,
+            &[
+                ("--streams", self.streams.is_some(), &[Elastic, Bursts]),
+                ("--prompt-tokens", self.prompt_tokens.is_some(), &[Wake, Elastic, Bursts]),
+                ("--output-tokens", self.output_tokens.is_some(), &[Wake, Elastic, Bursts]),
+                ("--models", self.models.is_some(), &[Wake]),
+                ("--rounds", self.rounds.is_some(), &[Wake, Elastic]),
+            ],
+        )
     }
 
     fn tell<F: Figures>(&self, figures: F, report: &mut Value) -> Result<()> {

@@ -8,45 +8,67 @@ use orihon::{EngineBuilder, Model, ModelBuilder, internal};
 
 use super::MemoryBench;
 use crate::bench::workload::Lengths;
-use crate::load::builder;
+use crate::download::builder;
 
 /// A GPU's smallest page, and the least by which a cache grows on any device.
 pub const PAGE_BYTES: usize = 2 << 20;
 const CPU_MODEL: &str = "random:tiny";
 const GPU_MODEL: &str = "random:llama-3-8b";
+const STREAMS: usize = 64;
+const PROMPT_TOKENS: usize = 256;
+const OUTPUT_TOKENS: usize = 192;
+const WAKING_MODELS: usize = 2;
+const ROUNDS: usize = 3;
 
 pub struct Setup<'a> {
     pub bench: &'a MemoryBench,
     pub source: String,
     pub device: String,
     pub token_bytes: usize,
+    pub streams: usize,
+    pub prompt_tokens: usize,
+    pub waking_models: usize,
+    pub rounds: usize,
     prompts: RangeInclusive<usize>,
     outputs: RangeInclusive<usize>,
 }
 
 impl<'a> Setup<'a> {
     pub fn new(bench: &'a MemoryBench) -> Result<Self> {
-        let engine = bench.options.engine().build()?;
+        let engine = bench.engine().build()?;
         let device = engine.open(Model::builder(CPU_MODEL))?.info().device().to_owned();
         let usual = if device.starts_with("CPU") { CPU_MODEL } else { GPU_MODEL };
         let source = bench.model.as_deref().unwrap_or(usual).to_owned();
-        let checkpoint = || bench.options.settings().apply(builder(&source));
+        let checkpoint = || bench.model(&source);
         // This downloads what is missing, which `describe` does not.
         engine.open(checkpoint())?;
         let description = internal::describe(&checkpoint())?;
         let around = |mean: usize, reach: usize| mean - reach..=mean + reach;
-        let prompts = around(bench.prompt_tokens, bench.prompt_tokens / 2);
-        let outputs = around(bench.output_tokens, bench.output_tokens / 3);
+        let prompt_tokens = bench.prompt_tokens.unwrap_or(PROMPT_TOKENS);
+        let output_tokens = bench.output_tokens.unwrap_or(OUTPUT_TOKENS);
+        let prompts = around(prompt_tokens, prompt_tokens / 2);
+        let outputs = around(output_tokens, output_tokens / 3);
         let (prompt, output, context) = (prompts.end(), outputs.end(), description.context);
         ensure!(
             prompt + output <= context,
             "a request needs up to {prompt} + {output} tokens, but the context is {context}"
         );
-        Ok(Self { bench, source, device, token_bytes: description.token_bytes, prompts, outputs })
+        Ok(Self {
+            bench,
+            source,
+            device,
+            token_bytes: description.token_bytes,
+            streams: bench.streams.unwrap_or(STREAMS),
+            prompt_tokens,
+            waking_models: bench.models.unwrap_or(WAKING_MODELS),
+            rounds: bench.rounds.unwrap_or(ROUNDS),
+            prompts,
+            outputs,
+        })
     }
 
     pub fn engine(&self) -> EngineBuilder {
-        let engine = self.bench.options.engine();
+        let engine = self.bench.engine();
         self.bench.host_memory.into_iter().fold(engine, EngineBuilder::host_memory)
     }
 
@@ -66,7 +88,7 @@ impl<'a> Setup<'a> {
             None => self.source.clone(),
         };
         let context = self.prompts.end() + self.outputs.end();
-        self.bench.options.settings().apply(builder(&source)).max_context(context)
+        self.bench.model(&source).max_context(context)
     }
 
     /// Each row starts anew, so that its work does not depend on which others are run.
@@ -79,12 +101,22 @@ impl<'a> Setup<'a> {
             prompt: random.usize(self.prompts.clone()),
             output: random.usize(self.outputs.clone()),
         };
-        (0..count).map(|_| (0..self.bench.streams).map(|_| lengths()).collect()).collect()
+        (0..count).map(|_| (0..self.streams).map(|_| lengths()).collect()).collect()
     }
 
     /// A cache that the largest of these bursts fills to four fifths.
     pub fn cache_bytes(&self, bursts: &[Vec<Lengths>]) -> usize {
         bursts.iter().map(|burst| tokens(burst)).max().unwrap_or(0) * 5 / 4 * self.token_bytes
+    }
+}
+
+impl MemoryBench {
+    fn engine(&self) -> EngineBuilder {
+        self.compute.engine([self.hardware.device], self.hardware.threads)
+    }
+
+    fn model(&self, source: &str) -> ModelBuilder {
+        self.compute.settings().or(&self.checkpoint.settings()).apply(builder(source))
     }
 }
 

@@ -24,21 +24,21 @@ pub struct Wake {
 }
 
 pub fn measure(setup: &Setup) -> Result<Wake> {
-    let (bench, pool_full) = (setup.bench, setup.has_distinct_weights());
+    let pool_full = setup.has_distinct_weights();
     let (engine, count) = match pool_full {
-        true => (setup.engine().memory_limit(tight_limit(setup)?).build()?, bench.models),
+        true => (setup.engine().memory_limit(tight_limit(setup)?).build()?, setup.waking_models),
         false => (setup.engine().build()?, 1),
     };
     let models = (0..count).map(|index| engine.open(setup.model(index)));
     let models = models.collect::<Result<Vec<_>, _>>()?;
     let mut random = setup.random();
     let mut first_token = |model: &Model| {
-        let lengths = Lengths { prompt: bench.prompt_tokens, output: 1 };
+        let lengths = Lengths { prompt: setup.prompt_tokens, output: 1 };
         let (summaries, _) = run_together(model, &[lengths], &mut random)?;
         anyhow::Ok(summaries[0].time_to_first_token().as_secs_f64())
     };
     let mut times = Vec::new();
-    for round in 0..WARM_UP_ROUNDS + bench.rounds {
+    for round in 0..WARM_UP_ROUNDS + setup.rounds {
         for model in &models {
             if !pool_full {
                 model.sleep()?;
@@ -55,7 +55,7 @@ pub fn measure(setup: &Setup) -> Result<Wake> {
         pool_full,
         limit_bytes: pool.limit_bytes(),
         host_bytes: pool.host_bytes(),
-        prompt_tokens: bench.prompt_tokens,
+        prompt_tokens: setup.prompt_tokens,
         first_token_seconds: Spread::of(times),
     })
 }
@@ -67,7 +67,7 @@ fn tight_limit(setup: &Setup) -> Result<usize> {
     let lengths = Lengths { prompt: model.info().context() - 1, output: 1 };
     run_together(&model, &[lengths], &mut setup.random())?;
     let (pool, weights) = (engine.memory()?, model.memory()?.weight_bytes());
-    let others = weights.saturating_mul(setup.bench.models - 1) - weights / 2;
+    let others = weights.saturating_mul(setup.waking_models - 1) - weights / 2;
     Ok(pool.limit_bytes().min(pool.committed_bytes().saturating_add(others)))
 }
 

@@ -5,7 +5,7 @@ mod reply;
 mod request;
 
 use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use orihon::Request;
 use serde_json::{Value, json};
 
@@ -31,12 +31,8 @@ pub async fn create(body: Addressed) -> Result<Response> {
         Ok((Order::single(&body.served, request, "messages").start()?, shows_thinking, streams))
     })
     .await?;
-    let mut reply = Reply::new(&generation, shows_thinking);
-    if streams {
-        return Ok(streaming::streamed(generation, reply));
-    }
-    streaming::whole(generation, &mut reply).await?;
-    Ok(Json(reply.message()).into_response())
+    let reply = Reply::new(&generation, shows_thinking);
+    streaming::deliver(generation, reply, streams, Reply::message).await
 }
 
 pub async fn count_tokens(body: Addressed) -> Result<Json<Value>> {

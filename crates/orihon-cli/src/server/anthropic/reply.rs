@@ -26,14 +26,6 @@ enum Block {
     ToolUse { id: String, name: String },
 }
 
-fn send(events: &mut Events, kind: &str, fields: impl FnOnce() -> Value) {
-    events.push(Some(kind), || {
-        let mut event = fields();
-        event["type"] = kind.into();
-        event
-    });
-}
-
 impl Block {
     fn with(&self, text: &str) -> Value {
         match self {
@@ -108,14 +100,14 @@ impl Reply {
 
     fn close_block(&self, events: &mut Events) {
         if let Some(index) = self.blocks.len().checked_sub(1) {
-            send(events, "content_block_stop", || json!({"index": index}));
+            events.push_typed("content_block_stop", || json!({"index": index}));
         }
     }
 }
 
 impl Narrator for Reply {
     fn begin(&mut self, events: &mut Events) {
-        send(events, "message_start", || json!({"message": self.message()}));
+        events.push_typed("message_start", || json!({"message": self.message()}));
     }
 
     fn piece(&mut self, piece: Piece, events: &mut Events) {
@@ -135,8 +127,7 @@ impl Narrator for Reply {
             {
                 self.close_block(events);
                 let index = self.blocks.len();
-                send(
-                    events,
+                events.push_typed(
                     "content_block_start",
                     || json!({"index": index, "content_block": block.with("")}),
                 );
@@ -145,8 +136,7 @@ impl Narrator for Reply {
             let index = self.blocks.len().saturating_sub(1);
             if let Some((block, text)) = self.blocks.last_mut().filter(|_| !more.is_empty()) {
                 *text += &more;
-                send(
-                    events,
+                events.push_typed(
                     "content_block_delta",
                     || json!({"index": index, "delta": block.delta(&more)}),
                 );
@@ -155,18 +145,18 @@ impl Narrator for Reply {
     }
 
     fn heartbeat(&mut self, events: &mut Events) {
-        send(events, "ping", || json!({}));
+        events.push_typed("ping", || json!({}));
     }
 
     fn end(&mut self, outcome: Result<Usage>, events: &mut Events) {
         match outcome {
             Ok(usage) => self.usage = usage,
-            Err(failure) => return send(events, "error", || error::to_json(&failure)),
+            Err(failure) => return events.push_typed("error", || error::to_json(&failure)),
         }
         self.close_block(events);
         let (stop_reason, stop_sequence) = self.stop();
         let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
-        send(events, "message_delta", || json!({"delta": delta, "usage": self.usage()}));
-        send(events, "message_stop", || json!({}));
+        events.push_typed("message_delta", || json!({"delta": delta, "usage": self.usage()}));
+        events.push_typed("message_stop", || json!({}));
     }
 }

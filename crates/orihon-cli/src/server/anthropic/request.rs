@@ -2,14 +2,10 @@
 
 use orihon::{Constraint, Effort, LastTurn, Message, Request, Role, Tool, ToolCall, ToolChoice};
 
+use crate::server::constraints::Strictness;
 use crate::server::conversation::{self, DECORATIONS, Transcript};
-use crate::server::fields::{Field, Fields, Unsupported};
-use crate::server::{Result, constraints};
-
-/// These have no bearing on the answer.
-const BOOKKEEPING: &[&str] =
-    &["cache_control", "inference_geo", "metadata", "service_tier", "speed"];
-const UNSUPPORTED: &[Unsupported] = &[("container", &[]), ("mcp_servers", &["[]"])];
+use crate::server::fields::{Field, Fields};
+use crate::server::{Result, constraints, tools, unsupported};
 
 pub struct Asked {
     pub request: Request,
@@ -19,8 +15,8 @@ pub struct Asked {
 
 impl Asked {
     pub fn read(fields: &mut Fields) -> Result<Self> {
-        fields.refuse(UNSUPPORTED)?;
-        fields.skip(BOOKKEEPING);
+        fields.refuse(unsupported::MESSAGES)?;
+        fields.skip(unsupported::ANTHROPIC_BOOKKEEPING);
         let tools = fields.list("tools")?.iter().map(tool).collect::<Result<Vec<_>>>()?;
         let request = chat(fields)?.tools(tools.into_iter().flatten());
         let mut request = fields.take("tool_choice").iter().try_fold(request, choose_tools)?;
@@ -48,7 +44,8 @@ impl Asked {
         // Reasoning that nobody asked for would eat a small `max_tokens` unseen.
         let effort = if shows_thinking { effort.unwrap_or(Effort::Medium) } else { Effort::None };
         let request = conversation::tune(fields, request.reasoning_effort(effort))?;
-        let format = format.as_ref().map(constraints::format).transpose()?.flatten();
+        // This API has no `strict` for a format, and refuses a schema that it cannot enforce.
+        let format = constraints::format(format, Strictness::Strict)?;
         Ok(Self { request, format, shows_thinking })
     }
 }
@@ -103,7 +100,7 @@ fn blocks(content: &Field, role: Role, transcript: &mut Transcript) -> Result<()
             (hosted, Role::Assistant)
                 if ["_tool_use", "_tool_result"].iter().any(|end| hosted.ends_with(end)) =>
             {
-                conversation::skip_hosted_tool(hosted);
+                tools::skip_hosted(hosted);
                 continue;
             }
             (_, Role::Assistant) => return Err(kind.unknown("text, thinking or tool_use")),
@@ -121,10 +118,10 @@ fn blocks(content: &Field, role: Role, transcript: &mut Transcript) -> Result<()
 fn tool(item: &Field) -> Result<Option<Tool>> {
     let mut fields = item.object()?;
     if let Some(kind) = fields.optional::<String>("type")?.filter(|kind| kind != "custom") {
-        conversation::skip_hosted_tool(&kind);
+        tools::skip_hosted(&kind);
         return Ok(None);
     }
-    conversation::function(&fields.text("name")?, fields, "input_schema").map(Some)
+    tools::function(&fields.text("name")?, fields, "input_schema").map(Some)
 }
 
 fn choose_tools(request: Request, field: &Field) -> Result<Request> {

@@ -4,8 +4,7 @@ use orihon::{LastTurn, Message, Request, Role, Tool, ToolCall};
 
 use crate::server::conversation::{self, Transcript};
 use crate::server::fields::{Field, Fields};
-use crate::server::unsupported;
-use crate::server::{Failure, Result};
+use crate::server::{Failure, Result, tools, unsupported};
 
 pub fn read(list: &Field, fields: &mut Fields) -> Result<Request> {
     fields.refuse(unsupported::FUNCTIONS)?;
@@ -13,11 +12,11 @@ pub fn read(list: &Field, fields: &mut Fields) -> Result<Request> {
     for item in list.filled_items()? {
         transcript.push(message(&item)?);
     }
-    let tools = fields.list("tools")?.iter().map(tool).collect::<Result<Vec<_>>>()?;
+    let functions = fields.list("tools")?.iter().map(tool).collect::<Result<Vec<_>>>()?;
     let request = transcript.into_request().last_turn(last_turn(fields)?);
     let effort = conversation::effort(fields.take("reasoning_effort"))?;
     let request = effort.into_iter().fold(request, Request::reasoning_effort);
-    let request = conversation::offer_tools(fields, request, tools)?;
+    let request = tools::offer(fields, request, functions)?;
     conversation::tune(fields, request)
 }
 
@@ -35,7 +34,7 @@ fn last_turn(fields: &mut Fields) -> Result<LastTurn> {
 
 fn message(item: &Field) -> Result<Message> {
     let mut fields = item.object()?;
-    fields.refuse(unsupported::MESSAGE)?;
+    fields.refuse(unsupported::CHAT_MESSAGE)?;
     let message = match conversation::role(&fields.require("role")?)? {
         Role::Assistant => assistant(&mut fields)?,
         Role::Tool => {
@@ -74,7 +73,13 @@ fn call(item: &Field) -> Result<ToolCall> {
         other => other.map_or_else(String::new, |object| object.json().get().into()),
     };
     let id = fields.optional::<String>("id")?.unwrap_or_default();
-    Ok(ToolCall::new(id, function.text("name")?, arguments))
+    let call = ToolCall::new(id, function.text("name")?, arguments);
+    // Clients send these back with the calls that they were given.
+    fields.skip(&["index", "type"]);
+    function.skip(&["parsed_arguments"]);
+    fields.finish();
+    function.finish();
+    Ok(call)
 }
 
 fn tool(item: &Field) -> Result<Tool> {
@@ -84,5 +89,5 @@ fn tool(item: &Field) -> Result<Tool> {
     }
     let mut function = fields.require("function")?.object()?;
     fields.finish();
-    conversation::function(&function.text("name")?, function, "parameters")
+    tools::function(&function.text("name")?, function, "parameters")
 }

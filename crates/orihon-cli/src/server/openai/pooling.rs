@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::server::addressed::Addressed;
 use crate::server::fields::{Field, Fields, Sequence};
 use crate::server::generation::blame;
-use crate::server::{Failure, Result, aside};
+use crate::server::{Failure, Result, aside, fresh_id};
 
 /// As many as OpenAI takes.
 const MAX_TEXTS: usize = 2048;
@@ -110,7 +110,7 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
     let model = body.served.name.clone();
     let (results, documents, top, _places) = aside(move || {
         let mut fields = body.fields()?;
-        let query: String = fields.require("query")?.parse()?;
+        let query = fields.text("query")?;
         let documents = fields.require("documents")?.some_items(MAX_TEXTS)?;
         let documents = documents.iter().map(document_text).collect::<Result<Vec<_>>>()?;
         let top = fields.optional("top_n")?.filter(|&count| count > 0).unwrap_or(usize::MAX);
@@ -130,10 +130,8 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
             let document = documents.as_ref().map(|all| json!({"text": all[index]}));
             Ranked { index, document, relevance_score: scores[index] }
         };
-        let (id, results) = (
-            crate::server::fresh_id("rerank-"),
-            Vec::from_iter(order.into_iter().take(top).map(entry)),
-        );
+        let (id, results) =
+            (fresh_id("rerank-"), Vec::from_iter(order.into_iter().take(top).map(entry)));
         Ok(Json(Ranking { id, model, results, usage }).into_response())
     })
     .await
@@ -144,7 +142,7 @@ fn document_text(document: &Field) -> Result<String> {
         return document.parse();
     }
     let mut fields = document.object()?;
-    let text = fields.require("text")?.parse();
+    let text = fields.text("text");
     fields.finish();
     text
 }

@@ -8,9 +8,8 @@ use serde_json::{Value, json};
 
 use super::error;
 use crate::server::generation::{Generation, Piece, Usage};
-use crate::server::offer::unix_time;
 use crate::server::streaming::{self, Events, Narrator};
-use crate::server::{Result, aside_if, fresh_id};
+use crate::server::{Result, aside_if, fresh_id, unix_time};
 
 /// A whole reply with more tokens may take over a millisecond to write.
 const QUICK_TOKENS: usize = 256;

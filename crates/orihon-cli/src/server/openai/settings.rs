@@ -1,6 +1,7 @@
 //! The fields that both kinds of completion share.
 
 use super::reply::Delivery;
+use crate::server::constraints::Strictness;
 use crate::server::fields::Fields;
 use crate::server::sampling::Sampling;
 use crate::server::{Failure, Result, constraints, unsupported};
@@ -14,18 +15,18 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(fields: &mut Fields) -> Result<Self> {
-        fields.skip(unsupported::BOOKKEEPING);
+        fields.skip(unsupported::OPENAI_BOOKKEEPING);
         let choices = fields.optional("n")?.unwrap_or(1);
         if fields.optional::<usize>("best_of")?.is_some_and(|best_of| best_of != choices) {
             let failure = Failure::invalid("best_of", "is not supported, unless it equals n");
             return Err(failure.with_code("unsupported_parameter"));
         }
-        let format = fields.take("response_format").map(|format| constraints::format(&format));
+        let format = constraints::format(fields.take("response_format"), Strictness::Lenient)?;
         Ok(Self {
             choices,
             delivery: delivery(fields)?,
             tokens_as_ids: fields.flag("return_tokens_as_token_ids")?,
-            sampling: Sampling::read(fields, format.transpose()?.flatten())?,
+            sampling: Sampling::read(fields, format)?,
         })
     }
 }

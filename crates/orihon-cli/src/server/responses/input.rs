@@ -4,11 +4,12 @@ use orihon::{Message, Role, ToolCall};
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
+use super::roster::custom_arguments;
 use super::store::{Item, Store, WHY_ABSENT};
-use super::tools;
 use crate::server::body::MAX_BYTES;
-use crate::server::conversation::{self, Transcript, qualified_name};
-use crate::server::fields::{Field, Fields, warn_once};
+use crate::server::conversation::{self, Transcript};
+use crate::server::fields::{Field, Fields};
+use crate::server::tools::{qualified_name, skip_hosted};
 use crate::server::{Failure, Result};
 
 /// Also returns all items, for a later response to follow on from. Those lack the instructions.
@@ -91,7 +92,7 @@ fn add(field: &Field, transcript: &mut Transcript) -> Result<()> {
         kind @ ("function_call" | "custom_tool_call") => {
             let arguments = match kind {
                 "function_call" => fields.text("arguments")?,
-                _ => tools::custom_arguments(&fields.text("input")?),
+                _ => custom_arguments(&fields.text("input")?),
             };
             transcript.add_call(ToolCall::new(
                 fields.text("call_id")?,
@@ -104,7 +105,7 @@ fn add(field: &Field, transcript: &mut Transcript) -> Result<()> {
             transcript.push(Message::tool_result(fields.text("call_id")?, text));
         }
         hosted if ["_call", "_output"].iter().any(|end| hosted.ends_with(end)) => {
-            warn_once("this server runs no tools, so it skips the items of the type", hosted);
+            skip_hosted(hosted);
             return Ok(());
         }
         other => {

@@ -3,8 +3,8 @@
 mod input;
 mod output;
 mod reply;
+mod roster;
 mod store;
-mod tools;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -18,22 +18,15 @@ use orihon::Request;
 use serde_json::{Value, json};
 
 use super::addressed::Addressed;
-use super::fields::{Fields, Unsupported};
+use super::constraints::Strictness;
+use super::fields::Fields;
 use super::generation::Order;
 use super::sampling::Sampling;
 use super::streaming::{self, Events, Narrator};
-use super::unsupported::{self, BOOKKEEPING};
-use super::{Failure, Result, aside, constraints, conversation};
+use super::unsupported::{self, OPENAI_BOOKKEEPING};
+use super::{Failure, Result, aside, constraints, conversation, tools};
 use reply::Reply;
 pub use store::Store;
-
-const UNSUPPORTED: &[Unsupported] = &[
-    ("background", &["false"]),
-    ("context_management", &["[]"]),
-    ("conversation", &[]),
-    ("prompt", &[]),
-    ("truncation", &[r#""disabled""#]),
-];
 
 type Id = std::result::Result<Path<String>, PathRejection>;
 
@@ -42,13 +35,14 @@ pub async fn create(Extension(store): Extension<Arc<Store>>, body: Addressed) ->
         let mut fields = body.fields()?;
         let echo = reply::echo(body.fields()?)?;
         let (transcript, items) = input::read(&mut fields, &store)?;
-        let (tools, roster) = tools::read(&fields.list("tools")?)?;
-        let request = conversation::offer_tools(&mut fields, transcript.into_request(), tools)?;
+        let (functions, roster) = roster::read(&fields.list("tools")?)?;
+        let request = tools::offer(&mut fields, transcript.into_request(), functions)?;
         let request = settings(&mut fields, request)?;
         let keeping = fields.optional("store")?.unwrap_or(true).then_some((store, items));
         let streams = fields.flag("stream")?;
         fields.skip(
-            &[BOOKKEEPING, &["client_metadata", "max_tool_calls", "stream_options"]].concat(),
+            &[OPENAI_BOOKKEEPING, &["client_metadata", "max_tool_calls", "stream_options"]]
+                .concat(),
         );
         fields.finish();
         let reply = Reply::new(&body.served.name, echo, roster, keeping);
@@ -56,11 +50,7 @@ pub async fn create(Extension(store): Extension<Arc<Store>>, body: Addressed) ->
     })
     .await?;
     match started {
-        Ok(generation) if streams => Ok(streaming::streamed(generation, reply)),
-        Ok(generation) => {
-            streaming::whole(generation, &mut reply).await?;
-            Ok(Json(reply.response()).into_response())
-        }
+        Ok(generation) => streaming::deliver(generation, reply, streams, Reply::response).await,
         // Agents look for this code in the stream, where OpenAI puts it.
         Err(failure) if streams && failure.overflow.is_some() => {
             let mut events = Events::heard();
@@ -73,7 +63,7 @@ pub async fn create(Extension(store): Extension<Arc<Store>>, body: Addressed) ->
 }
 
 fn settings(fields: &mut Fields, mut request: Request) -> Result<Request> {
-    fields.refuse(&[UNSUPPORTED, unsupported::PLAIN_ANSWER].concat())?;
+    fields.refuse(&[unsupported::RESPONSES, unsupported::PLAIN_ANSWER].concat())?;
     for item in fields.list("include")? {
         if item.parse::<String>()?.ends_with("logprobs") {
             return Err(item.invalid("asks for logprobs, which only chat completions have"));
@@ -91,7 +81,7 @@ fn settings(fields: &mut Fields, mut request: Request) -> Result<Request> {
     let mut format = None;
     if let Some(text) = fields.take("text") {
         let mut text = text.object()?;
-        format = text.take("format").as_ref().map(constraints::format).transpose()?.flatten();
+        format = constraints::format(text.take("format"), Strictness::Lenient)?;
         text.finish();
     }
     let limit = fields.optional("max_output_tokens")?.map(NonZeroUsize::get);

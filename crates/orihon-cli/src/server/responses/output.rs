@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::tools::{Callee, custom_input};
+use super::roster::{Callee, custom_input};
 use crate::server::fresh_id;
 
 #[derive(PartialEq)]

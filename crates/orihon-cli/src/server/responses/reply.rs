@@ -7,13 +7,12 @@ use serde_json::{Value, json};
 
 use super::input::item;
 use super::output::{Event, Kind, Output};
+use super::roster::Roster;
 use super::store::{Item, Store, Stored};
-use super::tools::Roster;
 use crate::server::fields::Fields;
 use crate::server::generation::{Piece, Said, Usage};
-use crate::server::offer::unix_time;
 use crate::server::streaming::{Events, Narrator};
-use crate::server::{Result, fresh_id};
+use crate::server::{Result, fresh_id, unix_time};
 
 pub struct Reply {
     id: String,
@@ -65,9 +64,9 @@ impl Reply {
     }
 
     fn send(&mut self, events: &mut Events, kind: &str, fields: impl FnOnce(&Self) -> Value) {
-        events.push(Some(kind), || {
+        events.push_typed(kind, || {
             let mut event = fields(self);
-            (event["type"], event["sequence_number"]) = (kind.into(), self.events_sent.into());
+            event["sequence_number"] = self.events_sent.into();
             event
         });
         self.events_sent += 1;

@@ -10,8 +10,14 @@ const FLAGS: [(&[&str], &str); 10] = [
     (&["--kv-cache-dtype", "--cache-type-k", "--cache-type-v", "-ctk", "-ctv"], "use --kv-type"),
     (&["--served-model-name", "--alias", "-a"], "give `serve` the model as NAME=MODEL"),
     (&["--model", "-m"], "give MODEL without a flag"),
-    (&["--n-predict", "-n"], "use --max-tokens of `run`, or max_tokens in --config"),
-    (&["--temp", "--temperature"], "use --temperature of `run`, or temperature in --config"),
+    (
+        &["--max-tokens", "--n-predict", "-n"],
+        "use --max-tokens of `run`, or max_tokens in --config",
+    ),
+    (
+        &["--temp", "--temperature", "--top-p", "--top-k", "--min-p"],
+        "use --temperature and the like of `run`, or those keys in --config",
+    ),
     (
         &["--n-gpu-layers", "--gpu-layers", "-ngl"],
         "--device auto gives a GPU as many layers as fit",

@@ -6,8 +6,8 @@ use orihon::Tool;
 use serde_json::{Value, json};
 
 use crate::server::Result;
-use crate::server::conversation::{self, qualified};
 use crate::server::fields::{Field, Fields};
+use crate::server::tools::{function, qualified, skip_hosted};
 
 /// What the client calls a tool.
 #[derive(Clone, PartialEq)]
@@ -48,14 +48,14 @@ impl Roster {
                     let known_as = qualified(namespace, &name);
                     tools.push(match is_custom {
                         true => custom(&known_as, fields)?,
-                        false => conversation::function(&known_as, fields, "parameters")?,
+                        false => function(&known_as, fields, "parameters")?,
                     });
                     self.0.insert(
                         known_as,
                         Callee { name, namespace: namespace.map(Into::into), is_custom },
                     );
                 }
-                hosted => conversation::skip_hosted_tool(hosted),
+                hosted => skip_hosted(hosted),
             }
         }
         Ok(())
@@ -78,7 +78,7 @@ fn custom(name: &str, mut fields: Fields) -> Result<Tool> {
             format!("The tool's whole input. It has to match this:\n{grammar}").into();
     }
     let schema = json!({"type": "object", "properties": {"input": input}, "required": ["input"]});
-    Ok(conversation::function(name, fields, "parameters")?.parameters(schema.to_string()))
+    Ok(function(name, fields, "parameters")?.parameters(schema.to_string()))
 }
 
 pub fn custom_arguments(input: &str) -> String {
