@@ -15,11 +15,27 @@ use crate::{Error, Result};
 const END_OF_TAG: &str = "\n</parameter>\n";
 /// Each part of a schema that refers to another takes a copy of the whole.
 const MAX_COPIED_BYTES: usize = 16 << 20;
-/// Keywords that only JSON's own grammar enforces, on what is written here.
-const UNENFORCED: [&str; 12] = [
+const BOUNDS: [&str; 5] =
+    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
+/// The other keywords that narrow a type, and are enforced.
+const ENFORCED: [&str; 8] = [
+    "items",
+    "maxItems",
+    "maxLength",
+    "minItems",
+    "minLength",
+    "pattern",
+    "properties",
+    "required",
+];
+/// Keywords that the grammars written here do not enforce.
+const UNENFORCED: [&str; 17] = [
+    "$dynamicRef",
     "allOf",
     "contains",
+    "dependencies",
     "dependentRequired",
+    "dependentSchemas",
     "format",
     "if",
     "maxProperties",
@@ -28,6 +44,8 @@ const UNENFORCED: [&str; 12] = [
     "patternProperties",
     "prefixItems",
     "propertyNames",
+    "unevaluatedItems",
+    "unevaluatedProperties",
     "uniqueItems",
 ];
 
@@ -78,6 +96,18 @@ fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
     )
 }
 
+fn alternatives(schema: &Value) -> Option<(&'static str, &Vec<Value>)> {
+    ["anyOf", "oneOf"].into_iter().find_map(|key| Some((key, schema[key].as_array()?)))
+}
+
+/// A keyword that each of a schema's alternatives would have to keep to as well.
+fn narrowing(schema: &Value, options: &[Value]) -> Option<&'static str> {
+    let is_typed =
+        |own: &Value| ["type", "const", "enum", "$ref"].iter().any(|k| own.get(k).is_some());
+    let kind = (!options.iter().all(is_typed)).then_some("type");
+    ENFORCED.into_iter().chain(BOUNDS).chain(kind).find(|key| schema.get(key).is_some())
+}
+
 fn constants(schema: &Value) -> Option<Vec<&Value>> {
     let listed = schema["enum"].as_array().filter(|values| !values.is_empty());
     schema.get("const").map(|only| vec![only]).or(listed.map(|values| values.iter().collect()))
@@ -98,6 +128,15 @@ impl Writer<'_, '_> {
             .iter()
             .filter(|key| schema.get(key).is_some())
             .try_for_each(|key| self.unenforced(key))
+    }
+
+    /// None also if the keywords beside them would be lost.
+    fn plain_alternatives<'s>(&self, schema: &'s Value) -> Result<Option<&'s Vec<Value>>> {
+        let Some((key, options)) = alternatives(schema) else { return Ok(None) };
+        match narrowing(schema, options) {
+            Some(other) => self.unenforced(&format!("{key} beside {other}")).map(|()| None),
+            None => Ok(Some(options)),
+        }
     }
 
     fn json(&mut self, part: &Value) -> Result<String> {
@@ -142,16 +181,14 @@ impl Writer<'_, '_> {
     fn tags(&mut self) -> Result<String> {
         let object = self.tool.object();
         self.check(object)?;
+        alternatives(object).map_or(Ok(()), |(key, _)| self.unenforced(key))?;
         let Some(properties) = properties(object) else {
-            ["anyOf", "oneOf"]
-                .iter()
-                .filter(|key| object.get(key).is_some())
-                .try_for_each(|key| self.unenforced(key))?;
             let value = self.bare(&Value::Null, END_OF_TAG)?;
             return Ok(format!(r#"("<parameter=" /[^>\n]+>\n/ {value})*"#));
         };
         let mut tags = String::new();
         for (key, schema, is_required) in properties {
+            self.plain_alternatives(schema)?;
             let mut values = Vec::new();
             for option in self.tool.options(schema) {
                 values.push(match is_bare_string(&option) {
@@ -178,7 +215,7 @@ impl Writer<'_, '_> {
             return Ok(rule);
         }
         self.check(schema)?;
-        let listed = ["anyOf", "oneOf"].into_iter().find_map(|key| schema[key].as_array());
+        let listed = self.plain_alternatives(schema)?;
         let options: Result<Vec<String>> = match (constants(schema), listed, &schema["type"]) {
             (Some(values), ..) => Ok(values
                 .iter()
@@ -216,10 +253,8 @@ impl Writer<'_, '_> {
             }
             ("object", _) => format!(r#""{{" {} "}}""#, self.fields(schema, quote)?),
             _ => {
-                let keys =
-                    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
                 let bounds =
-                    keys.into_iter().filter_map(|key| Some((key, schema.get(key)?.clone())));
+                    BOUNDS.into_iter().filter_map(|key| Some((key, schema.get(key)?.clone())));
                 self.json(&Value::from_iter(bounds.chain([("type", kind.into())])))?
             }
         })

@@ -1,9 +1,8 @@
 //! What the text of an answer has to be.
 
 use llguidance::api::GrammarWithLexer;
-use serde_json::Value;
 
-use super::{gbnf, schema};
+use super::{gbnf, lark, schema};
 use crate::Result;
 use crate::error::require;
 use crate::text::{MAX_SCHEMA_BYTES, read_schema};
@@ -12,6 +11,21 @@ use crate::text::{MAX_SCHEMA_BYTES, read_schema};
 /// complete. Reasoning may come before it.
 ///
 /// Its text may have 1 MiB. [`Model::generate`](crate::Model::generate) checks it.
+///
+/// ```
+/// use orihon::{Constraint, Event, Message, Request};
+///
+/// # let model = orihon::Model::load("../../fixtures/llama")?;
+/// let request = Request::chat([Message::user("Is the sky blue?")]);
+/// let mut text = String::new();
+/// for event in model.generate(&request.constraint(Constraint::choice(["yes", "no"])))? {
+///     if let Event::Token(token) = event? {
+///         text += token.text();
+///     }
+/// }
+/// assert!(text == "yes" || text == "no");
+/// # Ok::<(), orihon::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Constraint(Form);
 
@@ -68,11 +82,10 @@ impl Constraint {
             Form::Schema { json, strict } => {
                 schema::to_grammar(read_schema("the schema", json)?, *strict)
             }
-            Form::Regex(pattern) => GrammarWithLexer::from_regex(schema::unanchored(pattern).0),
+            Form::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
             Form::Choice(texts) => {
                 require!(!texts.is_empty(), "a choice needs at least one text");
-                let texts =
-                    Vec::from_iter(texts.iter().map(|text| Value::from(&**text).to_string()));
+                let texts = Vec::from_iter(texts.iter().map(|text| lark::quoted(text)));
                 GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", texts.join(" | ")))
             }
             Form::Grammar(text) if gbnf::is_gbnf(text) => {

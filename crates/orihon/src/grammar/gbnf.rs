@@ -118,7 +118,7 @@ fn string(text: &mut Text) -> Result<String> {
     while text.next_if_eq(&'"').is_none() {
         string.push(character(text)?);
     }
-    Ok(serde_json::Value::from(string).to_string())
+    Ok(super::lark::quoted(&string))
 }
 
 fn class(text: &mut Text) -> Result<String> {

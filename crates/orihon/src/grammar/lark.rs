@@ -10,6 +10,11 @@ use crate::text::markup::{Expected, Start};
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 
+/// Lark's strings are JSON's, but may not hold a bare DEL.
+pub fn quoted(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}
+
 /// Each method returns an expression, and adds the rules that this needs.
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
@@ -114,7 +119,7 @@ impl<'a> Lark<'a> {
     pub fn literal(&self, text: &str) -> String {
         let piece = |(text, token): (&str, Option<u32>)| match token {
             Some(token) => format!("<[{token}]>"),
-            None => Value::from(text).to_string(),
+            None => quoted(text),
         };
         Vec::from_iter(self.tokenizer.split_at_marks(text).into_iter().map(piece)).join(" ")
     }
@@ -127,9 +132,7 @@ impl<'a> Lark<'a> {
         self.define(&terminal, text);
         match token {
             Some(token) => self.define(&name, &format!("{terminal} <[{token}]>")),
-            None => {
-                self.define(&format!("{name}[lazy]"), &format!("{terminal} {}", Value::from(first)))
-            }
+            None => self.define(&format!("{name}[lazy]"), &format!("{terminal} {}", quoted(first))),
         }
         format!("{name} {rest}")
     }

@@ -119,7 +119,7 @@ fn each_kind_of_constraint_takes_its_texts_and_no_others() {
     let gbnf = "# Lists.\nroot ::= \"[\" ws (item (\",\" ws item)*)? \"]\"\nitem ::= root |\n  word-1\n\
                 word-1 ::= [^\\x00-`{-\\U0010FFFF-]{1,3} | \"\\\"\" . \nws ::= | \" \"";
     let schema = r#"{"type": "object", "properties": {"a": {"type": "integer", "maximum": 9}}, "required": ["a"], "additionalProperties": false}"#;
-    let cases: [(_, &[_], &[_]); 6] = [
+    let cases: [(_, &[_], &[_]); 10] = [
         (Constraint::json_object(), &[r#"{"é": [1,null]}"#], &["[]", "{ \n}", "{}x", "{"]),
         (
             Constraint::json_schema(schema),
@@ -132,6 +132,10 @@ fn each_kind_of_constraint_takes_its_texts_and_no_others() {
             &["yes", "yes \"sir\"", "猫\n"],
             &["ye", "猫"],
         ),
+        (Constraint::regex("^$"), &[""], &["a"]),
+        (Constraint::regex("^a|b$"), &["a", "b"], &["ab"]),
+        (Constraint::choice(["a\x7f"]), &["a\x7f"], &["a"]),
+        (Constraint::grammar(r#"root ::= "\x7F""#), &["\x7f"], &["a"]),
         (Constraint::grammar("start: \"(\" start* \")\""), &["(()())"], &["(()", "())"]),
         (Constraint::grammar(gbnf), &["[]", "[ abc, [z,\"\n]]"], &["[abcd]", "[A]", "[a,]", "[-]"]),
     ];
@@ -382,13 +386,19 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
         for wrong in [json!({"a": "1"}), json!({"b": 1}), json!({"c": [1]}), json!({"d": 1})] {
             assert_eq!(strict_call(format, &schema, wrong.clone()), Ok(false), "{format}: {wrong}");
         }
-        let unique = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
-        assert!(
-            strict_call(format, &unique, json!({}))
-                .unwrap_err()
-                .to_string()
-                .contains("uniqueItems")
-        );
+        let either = json!([{"required": ["a"]}, {"required": ["b"]}]);
+        for (keyword, refused) in [
+            ("uniqueItems", json!({"properties": {"a": {"type": "array", "uniqueItems": true}}})),
+            ("anyOf", json!({"type": "object", "properties": {"a": {}, "b": {}}, "anyOf": either})),
+            (
+                "oneOf",
+                json!({"properties": {"a": {"type": "string", "oneOf": [{"minLength": 2}]}}}),
+            ),
+            ("dependencies", json!({"properties": {"a": {}}, "dependencies": {"a": ["b"]}})),
+        ] {
+            let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
+            assert!(refusal.contains(keyword), "{format}: {refusal}");
+        }
         let doubling =
             (0..60).fold(json!({}), |items, _| json!({"type": ["array", "array"], "items": items}));
         let doubling = json!({"properties": {"a": doubling}});
