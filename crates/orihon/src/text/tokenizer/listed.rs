@@ -207,10 +207,12 @@ fn post_processor(list: &TokenList, adds_bos: bool) -> Result<Value> {
         special[role] = json!({"id": role, "ids": [id], "tokens": [list.tokens[id as usize].0]});
         Result::<_>::Ok(Some(json!({"SpecialToken": {"id": role, "type_id": 0}})))
     };
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let single = [mark("bos", list.bos, adds_bos)?, Some(text), mark("eos", list.eos, false)?];
-    let single: Vec<_> = single.into_iter().flatten().collect();
+    let (bos, eos) = (mark("bos", list.bos, adds_bos)?, mark("eos", list.eos, false)?);
+    let [first, second] = ["A", "B"].map(|id| Some(json!({"Sequence": {"id": id, "type_id": 0}})));
+    let single = Vec::from_iter([&bos, &first, &eos].into_iter().flatten());
+    // As RoBERTa joins two texts.
+    let pair = Vec::from_iter([&bos, &first, &eos, &eos, &second, &eos].into_iter().flatten());
     Ok(json!({
-        "type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special,
+        "type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": special,
     }))
 }

@@ -140,6 +140,14 @@ fn the_default_for_a_bos_follows_the_rule() {
 }
 
 #[test]
+fn a_pair_keeps_both_its_texts() {
+    let tokenizer = load(&with("add_eos_token", json!(true))).unwrap();
+    let [a, b] = ["a", "b"].map(|text| tokenizer.encode(text, false).unwrap()[0]);
+    let opening = tokenizer.opening("a", 9).unwrap();
+    assert_eq!(tokenizer.encode_within(Some(&opening), "b", None).unwrap().0, [a, 2, 2, b, 2]);
+}
+
+#[test]
 fn added_tokens_are_plain_text_and_padding_is_no_token() {
     let draft = ending_with(&[("<café>", 4.0), ("[PAD401]", 4.0), ("<unused>", 5.0)]);
     let tokenizer = load(&draft).unwrap();
