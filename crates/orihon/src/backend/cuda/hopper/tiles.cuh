@@ -55,6 +55,13 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+template <class Whole> DEVICE void copy_into(Whole& to, const void* from, Barrier& landed) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];" ::"r"(shared_address(&to)),
+               "l"(from), "n"(int(sizeof(Whole))), "r"(shared_address(&landed))
+               : "memory");
+}
+
 // With SHARERS, it lands in that many blocks of the cluster.
 template <int SHARERS = 1>
 DEVICE void copy_box(void* to, const TensorMap& map, int column, int3 at, Barrier& landed,

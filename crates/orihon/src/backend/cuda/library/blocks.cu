@@ -2,8 +2,6 @@
 // share of it, and blockIdx.y a pair of caches. All lists travel in the arguments, so a call needs
 // no memory.
 
-constexpr int MAX_CACHES = 128, MAX_BLOCKS = 128;
-
 struct Arguments {
   char* caches[MAX_CACHES][2];  // from and to, like the blocks and strides
   u32 blocks[MAX_BLOCKS][2];

@@ -7,9 +7,9 @@ use crate::device::cuda::{Address, PinnedBuffer};
 use crate::lock::lock;
 use crate::ops::attention::{Place, View};
 
-/// As in `blocks.cu`.
-const MAX_CACHES: usize = 128;
-const MAX_BLOCKS: usize = 128;
+/// For one launch.
+pub const MAX_CACHES: usize = 128;
+pub const MAX_BLOCKS: usize = 128;
 /// What a thread copies before another is worth starting.
 const THREAD_BYTES: usize = 64;
 

@@ -13,7 +13,7 @@ use super::Target;
 use super::kernel::{Kernel, Kernels, Spec};
 use super::probe::Installation;
 use crate::Result;
-use crate::backend::library::{Backward, Library, Plan, Slots};
+use crate::backend::library::{Backward, Library, MAX_PARTS, Plan, Slots};
 use crate::device::cuda::{Gpu, PinnedBuffer, Stream};
 use crate::ops::attention::{Part, Place, Variant, View};
 
@@ -66,8 +66,12 @@ pub unsafe fn library(
 }
 
 pub fn specs() -> [Spec; 4] {
-    let of_rows = |entry| Spec::new(&[include_str!("rows.cu")], entry, THREADS);
-    let copy_blocks = Spec::new(&[include_str!("blocks.cu")], "copy_blocks", THREADS);
+    let of_rows = |entry| {
+        Spec::new(&[include_str!("rows.cu")], entry, THREADS).define("MAX_PARTS", MAX_PARTS)
+    };
+    let copy_blocks = Spec::new(&[include_str!("blocks.cu")], "copy_blocks", THREADS)
+        .define("MAX_CACHES", blocks::MAX_CACHES)
+        .define("MAX_BLOCKS", blocks::MAX_BLOCKS);
     [of_rows("transfer"), of_rows("merge"), of_rows("largest"), copy_blocks]
 }
 

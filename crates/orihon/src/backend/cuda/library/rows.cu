@@ -2,7 +2,6 @@
 // argument and not a constant. A thread takes eight neighbouring columns.
 
 constexpr u32 NO_SLOT = 0xffffffff;
-constexpr int MAX_PARTS = 16;
 
 // In the order of `DataType`.
 enum Type { TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_FP8 };

@@ -13,7 +13,7 @@ pub const MAX_ROUNDS: usize = 8;
 pub const SERIAL_AT: usize = ROUNDS_AT + MAX_ROUNDS;
 pub const ENTRIES_AT: usize = SERIAL_AT + 1;
 /// A token with this bit is the word of the last step's results that the other bits name.
-const SAMPLED: u32 = 1 << 31;
+pub const SAMPLED: u32 = 1 << 31;
 
 /// An entry's record is its first row, its rows and its position, and then for each cache group the
 /// two blocks of a recurrent state.

@@ -5,7 +5,7 @@ use super::experts::MAX_EXPERTS;
 use crate::backend::support::Support;
 use crate::ops::{CacheGroup, Form, Op};
 
-const MAX_KEY_SIZE: usize = 576;
+pub const MAX_KEY_SIZE: usize = 576;
 const MAX_VALUE_SIZE: usize = 512;
 const MAX_RECURRENT_SIZE: usize = 256;
 

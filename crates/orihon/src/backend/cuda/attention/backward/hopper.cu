@@ -36,13 +36,6 @@ template <class Take> DEVICE void each_tile(const Task& task, const Item& item, 
       take(step++, head, token);
 }
 
-DEVICE void copy_notes(float (&to)[QUERIES], const float* from, Barrier& landed) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-               "l"(from), "n"(sizeof(to)), "r"(shared_address(&landed))
-               : "memory");
-}
-
 DEVICE void copy_tiles(const Arguments& a, const Item& item, Shared& shared) {
   const int3 kept = {item.source + item.first, item.head, item.batch};
   if (elected()) {
@@ -61,8 +54,8 @@ DEVICE void copy_tiles(const Arguments& a, const Item& item, Shared& shared) {
       landed.arrive_and_expect(2 * (sizeof(*shared.queries) + sizeof(*shared.origins)));
       shared.queries[slot].copy(0, a.queries, at, landed);
       shared.output_gradients[slot].copy(0, a.output_gradient, at, landed);
-      copy_notes(shared.origins[slot], a.task.origins + a.task.note(item, head, token), landed);
-      copy_notes(shared.shares[slot], a.task.shares + a.task.note(item, head, token), landed);
+      copy_into(shared.origins[slot], a.task.origins + a.task.note(item, head, token), landed);
+      copy_into(shared.shares[slot], a.task.shares + a.task.note(item, head, token), landed);
     }
     if (!is_ragged) return;
     landed.await(cleared++);

@@ -24,10 +24,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch gives too little share
 template <class Block> DEVICE void copy_block(Block& to, const Block& from, Barrier& filled) {
   if (!elected()) return;
   filled.arrive_and_expect(sizeof(Block));
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1], %2, [%3];" ::"r"(shared_address(&to)),
-               "l"(&from), "n"(int(sizeof(Block))), "r"(shared_address(&filled))
-               : "memory");
+  copy_into(to, &from, filled);
 }
 
 DEVICE void copy_blocks(const Arguments& a, Shared& shared) {

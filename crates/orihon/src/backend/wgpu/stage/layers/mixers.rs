@@ -7,6 +7,7 @@ use crate::backend::wgpu::shader::Role;
 use crate::backend::wgpu::stage::cache::{BLOCK_TOKENS, Shape};
 use crate::backend::wgpu::stage::design::{Design, Held};
 use crate::backend::wgpu::stage::inputs::{ENTRIES_AT, Layout};
+use crate::backend::wgpu::stage::support::MAX_KEY_SIZE;
 use crate::ops::attention::{DataType, Place, Variant, View};
 use crate::ops::{Attend, Buffer, CacheGroup, CacheLayer, Form, Program, Recur, RopeAndStore};
 
@@ -30,6 +31,7 @@ impl Design {
             buffer: Held::Cache(op.cache),
         };
         let mut call = Call::new("rope", &[include_str!("rope.wgsl")], 64)
+            .constant("MAX_SIZE", MAX_KEY_SIZE)
             .constant("BLOCK_TOKENS", BLOCK_TOKENS)
             .numbers([
                 ("size", head_size),

@@ -4,6 +4,7 @@ mod mixers;
 
 use super::design::{Design, Held};
 use super::head::PICK_WORDS;
+use super::inputs::SAMPLED;
 use super::product::{Ending, Operand, Product, Rows};
 use crate::backend::wgpu::call::{Call, NONE};
 use crate::ops::{Buffer, Embed, Epilogue, Linear, Lookup, Norm, Normalise, PerHead};
@@ -27,6 +28,7 @@ impl Design {
         let (stride, lookups) = (self.layout.row_words(), self.layout.lookup_at(op.by));
         if is_first {
             let call = Call::new("resolve", &[include_str!("resolve.wgsl")], THREADS)
+                .constant("SAMPLED", SAMPLED as usize)
                 .numbers([("tokens_at", self.layout.lookup_at(Lookup::Token)), ("stride", stride)])
                 .bind([("step_words", Held::Step), ("results", Held::Results)]);
             self.launch(call, |load| [load.rows.div_ceil(THREADS), load.is_chained.into(), 1]);

@@ -1,5 +1,5 @@
 // Normalises one run of a row, and puts its columns in another order. Without an order the input may
-// be the output.
+// be the output, which wgpu's native backends allow, though WebGPU does not.
 
 var<storage, read_write> input: array<f32>;
 var<storage, read_write> output: array<f32>;

@@ -3,8 +3,6 @@
 var<storage, read_write> step_words: array<u32>;
 var<storage, read> results: array<u32>;
 
-const SAMPLED = 1u << 31u;
-
 @compute @workgroup_size(THREADS)
 fn main(ids: Ids) {
     let row = ids.group.x * THREADS + ids.thread;

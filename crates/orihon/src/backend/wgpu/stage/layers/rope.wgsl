@@ -6,8 +6,6 @@ var<storage, read> latents: array<f32>;
 var<storage, read> norms: array<f32>;
 var<storage, read> step_words: array<u32>;
 
-const MAX_SIZE = 576u;
-
 // A key or a query, and then a value.
 var<workgroup> own: array<f32, 2u * MAX_SIZE>;
 
