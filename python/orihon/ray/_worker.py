@@ -1,6 +1,7 @@
 """A worker of a split model: one `orihon worker`, which the roster knows of."""
 
 import asyncio
+import os
 from pathlib import Path
 
 import ray
@@ -18,11 +19,11 @@ class Worker:
     async def __init__(self, settings: Settings, layers: str, swarm: Swarm) -> None:  # type: ignore[misc]
         self._swarm = swarm
         self._actor = ray.get_runtime_context().current_actor
-        # A worker takes MODEL without the NAME= that `serve` allows.
+        # A worker takes MODEL without the NAME= and the ~ that `serve` allows.
         model = (
             settings.model if Path(settings.model).exists() else settings.model.split("=", 1)[-1]
         )
-        arguments = ["worker", model, *settings.worker_args, "--layers", layers]
+        arguments = ["worker", os.path.expanduser(model), *settings.worker_args, "--layers", layers]
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
         arguments += ["--host", host, "--port", "0"]
         while True:
