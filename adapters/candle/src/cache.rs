@@ -205,7 +205,7 @@ impl Cache {
         options: &Options,
     ) -> Result<Tensor> {
         let (attention, extras) =
-            options.prepare(attention.cache_type(self.data_type), &self.device)?;
+            options.prepare(attention.kv_type(self.data_type), &self.device)?;
         let (tokens, heads, _) = queries.dims3()?;
         let mut output =
             Output::new(&[tokens, heads, self.dims(1)[3]], queries.dtype(), &self.device)?;

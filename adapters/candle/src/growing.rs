@@ -73,7 +73,7 @@ impl Growing {
             .saturating_mul(keys.saturating_add(values));
         let client = pool.client(0, usize::MAX).map_err(wrap)?;
         let region = client
-            .reserve(block_bytes.saturating_mul(most_blocks), pool.smallest_page())
+            .reserve(block_bytes.saturating_mul(most_blocks), pool.smallest_page_bytes())
             .map_err(wrap)?;
         Ok(Self {
             region,

@@ -5,7 +5,7 @@ use clap::Args;
 use orihon::internal::{self, Bytes, Description, LocalModel};
 
 use crate::download::builder;
-use crate::options::{CheckpointOptions, MODEL_HELP};
+use crate::options::{FormatOptions, MODEL_HELP, TemplateOptions};
 use crate::terminal::{inert, note, print};
 
 #[derive(Args)]
@@ -13,12 +13,15 @@ pub struct Info {
     #[arg(help = MODEL_HELP)]
     model: String,
     #[command(flatten)]
-    options: CheckpointOptions,
+    formats: FormatOptions,
+    #[command(flatten)]
+    template: TemplateOptions,
 }
 
 impl Info {
     pub fn execute(self) -> Result<()> {
-        let description = internal::describe(&self.options.settings().apply(builder(&self.model)))?;
+        let settings = self.template.added_to(self.formats.settings());
+        let description = internal::describe(&settings.apply(builder(&self.model)))?;
         let Description { family, layers, context, kv_type, token_bytes, .. } = description;
         let Description { path, parameters, formats, chat_template, defaults, .. } = description;
         let weights = Bytes(formats.iter().map(|(_, bytes)| bytes).sum());

@@ -34,7 +34,7 @@ pub struct LoadOptions {
     #[command(flatten)]
     compute: ComputeOptions,
     #[command(flatten)]
-    checkpoint: CheckpointOptions,
+    formats: FormatOptions,
     #[command(flatten)]
     pub swarm: SwarmOptions,
 }
@@ -71,18 +71,14 @@ pub struct ComputeOptions {
     deterministic: bool,
 }
 
-/// The options that do not depend on a device.
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
-pub struct CheckpointOptions {
+pub struct TemplateOptions {
     /// A Jinja chat template, in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
-    #[command(flatten)]
-    formats: FormatOptions,
 }
 
-/// Those of them that a worker needs too.
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct FormatOptions {
@@ -111,7 +107,7 @@ pub struct SwarmOptions {
 impl LoadOptions {
     pub fn settings(&self) -> ModelSettings {
         let own = ModelSettings { max_context: self.max_context, ..self.compute.settings() };
-        own.or(&self.checkpoint.settings())
+        own.or(&self.formats.settings())
     }
 
     pub fn engine(&self) -> EngineBuilder {
@@ -123,7 +119,8 @@ impl LoadOptions {
         self.load_with(source, &self.settings())
     }
 
-    fn load_with(&self, source: &str, settings: &ModelSettings) -> Result<Model> {
+    /// The same, with these settings in place of its own.
+    pub fn load_with(&self, source: &str, settings: &ModelSettings) -> Result<Model> {
         let model =
             self.compute.alone(settings.apply(builder(source)), self.devices(), self.threads);
         Ok(self.swarm.swarm()?.into_iter().fold(model, ModelBuilder::swarm).load()?)
@@ -185,9 +182,9 @@ impl ComputeOptions {
     }
 }
 
-impl CheckpointOptions {
-    pub fn settings(&self) -> ModelSettings {
-        ModelSettings { chat_template: self.chat_template.clone(), ..self.formats.settings() }
+impl TemplateOptions {
+    pub fn added_to(&self, settings: ModelSettings) -> ModelSettings {
+        ModelSettings { chat_template: self.chat_template.clone(), ..settings }
     }
 }
 

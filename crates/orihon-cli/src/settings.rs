@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use orihon::{KvType, ModelBuilder, Quantization, Speculation, ToolFormat};
+use orihon::{KvType, ModelBuilder, Quantization, Speculation, ToolFormat, internal};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -114,7 +114,7 @@ impl ModelSettings {
         let builder = self.kv_type.into_iter().fold(builder, ModelBuilder::kv_type);
         let builder = self.max_context.into_iter().fold(builder, ModelBuilder::max_context);
         let ceiling = self.context_ceiling.filter(|_| self.max_context.is_none());
-        let builder = ceiling.into_iter().fold(builder, ModelBuilder::context_ceiling);
+        let builder = ceiling.into_iter().fold(builder, internal::context_ceiling);
         let builder = self.chat_template.iter().fold(builder, ModelBuilder::chat_template);
         let builder = self.tool_format.into_iter().fold(builder, ModelBuilder::tool_format);
         let builder = self.tokenizer.iter().fold(builder, ModelBuilder::tokenizer);

@@ -8,7 +8,7 @@ const MIB: usize = 1 << 20;
 fn main() -> orihon::Result<()> {
     let device = std::env::args().nth(1).map_or(Ok(Device::Cpu), |name| name.parse())?;
     let pool = Pool::new(device, 64 * MIB)?;
-    let page = (2 * MIB).next_multiple_of(pool.smallest_page());
+    let page = (2 * MIB).next_multiple_of(pool.smallest_page_bytes());
 
     // Addresses cost nothing, so each cache has more than the pool could ever fill.
     let mut chat = pool.client(8 * MIB, usize::MAX)?.reserve(1024 * MIB, page)?;

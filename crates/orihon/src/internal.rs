@@ -18,5 +18,8 @@ pub use crate::{
     checkpoint::{LocalModel, local_models},
     device::host::bound_spare_heap,
     engine::inspect::{Description, describe, pull},
-    engine::{Activity, MAX_TEXT_BYTES, activity, simulate_fault},
+    engine::{
+        Activity, MAX_TEXT_BYTES, activity, context_ceiling, default_temperature, simulate_fault,
+        wake_if_room,
+    },
 };

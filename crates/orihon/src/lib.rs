@@ -51,9 +51,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use {
     checkpoint::Download,
     engine::{
-        Answer, Engine, EngineBuilder, Event, FinishReason, KvType, MemoryUse, Model, ModelBuilder,
-        ModelInfo, ModelMemory, Quantization, Request, Results, Speculation, Summary, Task, Texts,
-        Token,
+        Answer, Engine, EngineBuilder, EngineMemory, Event, FinishReason, KvType, Model,
+        ModelBuilder, ModelInfo, ModelMemory, Quantization, Request, Results, Speculation, Summary,
+        Task, Texts, Token,
     },
     grammar::Constraint,
     text::{Effort, LastTurn, Message, Role, Tool, ToolCall, ToolChoice, ToolFormat},

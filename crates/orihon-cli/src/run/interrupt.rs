@@ -37,7 +37,7 @@ impl Interrupt {
                 if PRESSED.load(Ordering::SeqCst) {
                     return Poll::Ready(None);
                 }
-                answer.poll_event(context)
+                answer.poll_next(context)
             }))
         })
     }

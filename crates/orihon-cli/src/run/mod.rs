@@ -8,9 +8,9 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use orihon::{Message, Model, Request};
+use orihon::{Message, Model, Request, internal};
 
-use crate::options::{GeneratorOptions, MODEL_HELP};
+use crate::options::{GeneratorOptions, MODEL_HELP, TemplateOptions};
 use crate::terminal::note;
 
 /// At 1, the distribution as it is, small models soon wander into nonsense.
@@ -23,7 +23,7 @@ pub struct Run {
     /// Without it, chat if stdin is a terminal, or else read the prompt from stdin
     prompt: Option<String>,
     /// Continue the prompt as it is, without the chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = "chat_template")]
     raw: bool,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
@@ -32,6 +32,8 @@ pub struct Run {
     sampling: Sampling,
     #[command(flatten)]
     options: GeneratorOptions,
+    #[command(flatten)]
+    template: TemplateOptions,
 }
 
 #[derive(Args)]
@@ -60,7 +62,8 @@ struct Sampling {
 impl Run {
     pub fn execute(self) -> Result<()> {
         let prompt = self.single_prompt()?;
-        let model = self.options.load(&self.model)?;
+        let settings = self.template.added_to(self.options.settings());
+        let model = self.options.loading.load_with(&self.model, &settings)?;
         note(format_args!("Running on {}", model.info().device()));
         let system = self.system.map(Message::system);
         let request = match prompt {
@@ -97,7 +100,7 @@ impl Run {
 
 impl Sampling {
     fn apply(&self, request: Request, model: &Model) -> Request {
-        let temperature = self.temperature.or(model.info().default_temperature());
+        let temperature = self.temperature.or(internal::default_temperature(model));
         let request = request.temperature(temperature.unwrap_or(MODERATE_TEMPERATURE));
         let request = self.max_tokens.into_iter().fold(request, Request::max_tokens);
         let request = self.top_p.into_iter().fold(request, Request::top_p);

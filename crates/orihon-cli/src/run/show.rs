@@ -52,7 +52,7 @@ pub fn answer(
 
 fn report(summary: &Summary, context: usize) {
     let (prompt, generated) = (summary.prompt_tokens(), summary.generated_tokens());
-    if *summary.finish_reason() == FinishReason::Length && prompt + generated >= context {
+    if *summary.finish_reason() == FinishReason::ContextFull {
         note(format_args!("[the answer was cut short: the context of {context} tokens is full]"));
     }
     let waited = summary.time_to_first_token().as_secs_f64();

@@ -12,7 +12,7 @@ use clap::Args;
 use orihon::{Engine, EngineBuilder, ToolFormat, internal};
 use tokio::net::TcpListener;
 
-use crate::options::{GeneratorOptions, HOST_MEMORY_HELP, MODEL_HELP};
+use crate::options::{GeneratorOptions, HOST_MEMORY_HELP, MODEL_HELP, TemplateOptions};
 use crate::server::{Access, Catalog, Offer, Rules};
 use crate::settings::ModelSettings;
 use crate::units::{parse_seconds, parse_size};
@@ -55,6 +55,8 @@ pub struct Serve {
     access: Access,
     #[command(flatten)]
     options: GeneratorOptions,
+    #[command(flatten)]
+    template: TemplateOptions,
     #[command(flatten)]
     idle: IdleOptions,
 }
@@ -150,7 +152,7 @@ impl Serve {
     }
 
     fn defaults(&self) -> ModelSettings {
-        let given = self.options.settings();
+        let given = self.template.added_to(self.options.settings());
         ModelSettings {
             max_context: None,
             context_ceiling: given.max_context,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::http::StatusCode;
-use orihon::{Engine, Swarm};
+use orihon::{Engine, Swarm, internal};
 use tokio::sync::Notify;
 
 use super::offer::{Offer, Served};
@@ -65,7 +65,8 @@ impl Catalog {
         for served in opened.collect::<anyhow::Result<Vec<_>>>()? {
             // Workers may come at any time.
             if self.rules.swarm.is_none()
-                && !served.model.wake_if_room().with_context(|| cannot_load(&served.name))?
+                && !internal::wake_if_room(&served.model)
+                    .with_context(|| cannot_load(&served.name))?
             {
                 tracing::info!("{} does not fit yet, and sleeps until it is used", served.name);
             }

@@ -96,8 +96,7 @@ impl<R: ExactSizeIterator<Item = Request>> Order<R> {
                 .extend(started.map_err(|error| blame(error, self.prompt_field, among_several))?);
         }
         tracing::debug!("started {choices} sequences of {}", self.served.name);
-        let prompts =
-            answers.iter().step_by(self.choices).map(|answer| answer.prompt_tokens().len());
+        let prompts = answers.iter().step_by(self.choices).map(|answer| answer.prompt_ids().len());
         Ok(Generation {
             served: self.served,
             usage: Usage { prompt_tokens: prompts.sum(), ..Usage::default() },
@@ -124,7 +123,7 @@ pub fn blame(error: orihon::Error, prompt_field: &'static str, index: Option<usi
 fn numbered_events(
     (choice, mut answer): (usize, Answer),
 ) -> BoxStream<'static, (usize, orihon::Result<Event>)> {
-    let events = stream::poll_fn(move |context| answer.poll_event(context));
+    let events = stream::poll_fn(move |context| answer.poll_next(context));
     events.map(move |event| (choice, event)).boxed()
 }
 

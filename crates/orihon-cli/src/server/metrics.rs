@@ -7,7 +7,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use orihon::internal::activity;
-use orihon::{MemoryUse, ModelMemory};
+use orihon::{EngineMemory, ModelMemory};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::TypedMetric;
@@ -53,7 +53,7 @@ impl Default for Meters {
 }
 
 struct Snapshot {
-    pool: MemoryUse,
+    pool: EngineMemory,
     models: Vec<(Arc<Served>, ModelMemory)>,
 }
 

@@ -43,7 +43,7 @@ pub async fn tokenize(body: Addressed) -> Result<Response> {
             }
             (None, Some(list)) => {
                 ensure_countable("messages", body.len())?;
-                let tokens = model.prompt_tokens(&messages::read(&list, &mut fields)?)?;
+                let tokens = model.prompt_ids(&messages::read(&list, &mut fields)?)?;
                 let start = model.tokenize("", add_special.unwrap_or(false))?;
                 if tokens.starts_with(&start) { tokens } else { [start, tokens].concat() }
             }

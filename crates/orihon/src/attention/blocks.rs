@@ -10,6 +10,16 @@ use crate::ops::attention::{Place, View};
 impl Context {
     /// Within each of `caches`, copies each `(from, to)` of `blocks`. Give it the keys and the
     /// values of all layers at once. No block may be written twice, or both read and written.
+    ///
+    /// ```
+    /// use orihon::attention::{Context, TensorMut};
+    ///
+    /// // Two blocks of eight slots, with one head of one column.
+    /// let mut cache = [[1.0; 8], [0.0; 8]].concat();
+    /// Context::cpu(Some(1))?.copy_blocks([TensorMut::new(&mut cache, &[2, 8, 1, 1])], &[(0, 1)])?;
+    /// assert_eq!(cache, [1.0; 16]);
+    /// # Ok::<(), orihon::Error>(())
+    /// ```
     pub fn copy_blocks<'a>(
         &self,
         caches: impl IntoIterator<Item = TensorMut<'a>>,

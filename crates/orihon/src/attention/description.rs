@@ -51,8 +51,8 @@ impl Attention {
     }
 
     /// The type of keys and values, if it differs from that of queries and output.
-    pub fn cache_type(self, cache_type: DataType) -> Self {
-        Self(Variant { cache_type, ..self.0 })
+    pub fn kv_type(self, kv_type: DataType) -> Self {
+        Self(Variant { cache_type: kv_type, ..self.0 })
     }
 
     /// A positive factor for the scores, in place of one over the root of the head size.
@@ -144,7 +144,7 @@ impl Attention {
         );
         require!(
             matches!(query_type, F32 | F16 | Bf16),
-            "queries are f32, f16 or bf16, not {query_type}; see `cache_type` and `allow_fp8`"
+            "queries are f32, f16 or bf16, not {query_type}; see `kv_type` and `allow_fp8`"
         );
         require!(self.0.cache_type != Bool, "keys and values cannot be bool");
         require!(self.0.mask != Some(Fp8), "a mask is bool, f32, f16 or bf16, not fp8");

@@ -11,6 +11,18 @@ impl Context {
     /// `parts` is an output and its [log-sum-exp](super::Operands::log_sums). Their types may
     /// differ. One whose log-sum-exp is infinite saw no key. Sinks belong in one part only. On
     /// CUDA it neither allocates nor waits.
+    ///
+    /// ```
+    /// use orihon::attention::{Context, Tensor, TensorMut};
+    ///
+    /// // One query of one head. The second set of keys has three times the weight of the first.
+    /// let (outputs, log_sums) = ([[4.0, 0.0], [0.0, 4.0]], [[0.0], [3f32.ln()]]);
+    /// let parts = [0, 1].map(|i| (Tensor::new(&outputs[i], &[1, 1, 2]), Tensor::new(&log_sums[i], &[1, 1])));
+    /// let mut merged = [0.0; 2];
+    /// Context::cpu(Some(1))?.merge(&parts, TensorMut::new(&mut merged, &[1, 1, 2]), None)?;
+    /// assert_eq!(merged.map(f32::round), [1.0, 3.0]);
+    /// # Ok::<(), orihon::Error>(())
+    /// ```
     pub fn merge(
         &self,
         parts: &[(Tensor, Tensor)],

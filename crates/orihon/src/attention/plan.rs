@@ -59,8 +59,8 @@ impl Plan {
     }
 
     /// Like [`run`](Self::run), if queries, keys and values hold what they held in the last run.
-    /// [FP8 attention](Attention::allow_fp8) then does not quantise them again.
-    pub fn run_again(&mut self, operands: Operands) -> Result<()> {
+    /// [FP8 attention](Attention::allow_fp8) then does not quantise them again, so it can be timed alone.
+    pub(crate) fn run_again(&mut self, operands: Operands) -> Result<()> {
         self.run_on(operands, if self.has_run { Inputs::Unchanged } else { Inputs::New })
     }
 

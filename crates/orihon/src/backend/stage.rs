@@ -166,7 +166,7 @@ impl StageOptions {
             cache_floor: 0,
             cache_cap: usize::MAX,
             client: pool.client(0, usize::MAX)?,
-            page_bytes: pool.smallest_page(),
+            page_bytes: pool.smallest_page_bytes(),
             host_client: host_pool.client(0, usize::MAX)?,
         })
     }

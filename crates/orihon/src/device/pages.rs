@@ -18,7 +18,7 @@ pub enum Access {
 
 /// All the addresses of a device.
 pub trait AddressSpace: Send + Sync {
-    fn smallest_page(&self) -> usize;
+    fn smallest_page_bytes(&self) -> usize;
 
     /// `bytes` is a multiple of the smallest page, and not zero.
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Addresses>>;

@@ -12,7 +12,7 @@ pub struct Tally;
 struct Reservation(u64);
 
 impl AddressSpace for Tally {
-    fn smallest_page(&self) -> usize {
+    fn smallest_page_bytes(&self) -> usize {
         256
     }
 

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 /// The events of one request, as they are computed. Dropping it cancels the request.
 ///
-/// Iterating blocks the thread. Asynchronous programs use [`poll_event`](Self::poll_event), with
+/// Iterating blocks the thread. Asynchronous programs use [`poll_next`](Self::poll_next), with
 /// any runtime. After [`Event::Done`] or an error there are no more events.
 pub struct Answer {
     /// `None` once the last event is in `ready`. Declared before `model`, so that the job is
@@ -28,6 +28,8 @@ pub struct Answer {
     updates: Option<Updates>,
     model: Model,
     prompt: Arc<[u32]>,
+    /// What it means that the job has all its tokens.
+    limit: FinishReason,
     ready: VecDeque<Result<Event>>,
     prompt_text: Detokenizer,
     prompt_tokens_told: usize,
@@ -43,7 +45,7 @@ impl Answer {
     pub(super) fn new(
         model: &Model,
         request: &Request,
-        prompt: Arc<[u32]>,
+        (prompt, limit): (Arc<[u32]>, FinishReason),
         (updates, telling): (Updates, Telling),
         started: Instant,
     ) -> Self {
@@ -52,6 +54,7 @@ impl Answer {
             updates: Some(updates),
             model: model.clone(),
             prompt,
+            limit,
             ready: VecDeque::new(),
             prompt_text: Detokenizer::new(model.tokenizer().clone(), true),
             prompt_tokens_told: 0,
@@ -69,12 +72,29 @@ impl Answer {
     }
 
     /// The tokens that the model reads, with the chat template applied.
-    pub fn prompt_tokens(&self) -> &[u32] {
+    pub fn prompt_ids(&self) -> &[u32] {
         &self.prompt
     }
 
     /// The next event if it is ready; otherwise `context` is woken when it may be.
-    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
+    ///
+    /// ```
+    /// use std::future::poll_fn;
+    ///
+    /// use orihon::{Event, Request};
+    ///
+    /// # let model = orihon::Model::load("../../fixtures/llama")?;
+    /// # pollster::block_on(async {
+    /// let mut answer = model.generate(&Request::text("Once upon a time").max_tokens(8))?;
+    /// let mut last = None;
+    /// while let Some(event) = poll_fn(|context| answer.poll_next(context)).await {
+    ///     last = Some(event?);
+    /// }
+    /// assert!(matches!(last, Some(Event::Done(_))));
+    /// # Ok::<(), orihon::Error>(()) })?;
+    /// # Ok::<(), orihon::Error>(())
+    /// ```
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Event>>> {
         while let (true, Some(updates)) = (self.ready.is_empty(), &mut self.updates) {
             match ready!(Pin::new(updates).poll_next(context)) {
                 Some(Ok((update, at))) => self.take(update, at - self.started),
@@ -90,7 +110,7 @@ impl Answer {
         let finish = match update.finish {
             None => None,
             Some(Finish::StopToken) => Some(FinishReason::StopToken),
-            Some(Finish::Length) => Some(FinishReason::Length),
+            Some(Finish::Length) => Some(self.limit.clone()),
             Some(Finish::NotFinite) => return self.end(Err(self.model.not_finite())),
             Some(Finish::Failed(cause)) => return self.end(Err(Error::device(cause))),
             Some(Finish::Stuck(cause)) => {
@@ -151,7 +171,7 @@ impl Iterator for Answer {
     type Item = Result<Event>;
 
     fn next(&mut self) -> Option<Result<Event>> {
-        pollster::block_on(poll_fn(|context| self.poll_event(context)))
+        pollster::block_on(poll_fn(|context| self.poll_next(context)))
     }
 }
 

@@ -10,6 +10,16 @@ use crate::checkpoint::{Download, GenerationDefaults};
 use crate::{Device, Result, ToolFormat};
 
 /// Loads a [`Model`] with other settings than the defaults. Made by [`Model::builder`].
+///
+/// ```
+/// use orihon::{Device, KvType, Model};
+///
+/// let source = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// # let source = "../../fixtures/llama";
+/// let model = Model::builder(source).device(Device::Cpu).kv_type(KvType::F32).max_context(512).load()?;
+/// assert_eq!(model.info().context(), 512);
+/// # Ok::<(), orihon::Error>(())
+/// ```
 #[must_use]
 pub struct ModelBuilder {
     pub(super) name: String,
@@ -98,11 +108,6 @@ impl ModelBuilder {
         Self { max_context: Some(tokens), ..self }
     }
 
-    /// The same for a model of any context: a shorter one stays as it is.
-    pub fn context_ceiling(self, tokens: usize) -> Self {
-        Self { context_ceiling: Some(tokens), ..self }
-    }
-
     /// The cache that it has whenever it is awake, used or not. It is rounded up to whole slabs,
     /// within the cap. The default is one slab.
     pub fn cache_floor(self, bytes: usize) -> Self {
@@ -166,7 +171,7 @@ impl ModelBuilder {
         self
     }
 
-    /// The format of the cache. The default is `f16` on the CPU, and that of the weights on a GPU.
+    /// The format of the cache. The default is `f16`, but that of the weights on CUDA.
     pub fn kv_type(self, kv_type: KvType) -> Self {
         Self { kv_type: Some(kv_type), ..self }
     }
@@ -207,6 +212,11 @@ impl ModelBuilder {
         let model = std::mem::take(&mut self.engine).build()?.open(self)?;
         model.wake().map(|()| model)
     }
+}
+
+/// As [`ModelBuilder::max_context`], for a model of any context: a shorter one stays as it is.
+pub fn context_ceiling(model: ModelBuilder, tokens: usize) -> ModelBuilder {
+    ModelBuilder { context_ceiling: Some(tokens), ..model }
 }
 
 impl fmt::Debug for ModelBuilder {

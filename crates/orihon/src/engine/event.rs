@@ -65,8 +65,10 @@ pub enum FinishReason {
     ToolCalls,
     /// The text reached this stop string.
     StopString(String),
-    /// It reached `max_tokens` or the end of the context.
-    Length,
+    /// It reached [`max_tokens`](crate::Request::max_tokens).
+    MaxTokens,
+    /// With its prompt it fills the model's [context](crate::ModelInfo::context).
+    ContextFull,
 }
 
 /// The counts and timings of a finished answer.

@@ -12,13 +12,13 @@ use crate::{Error, Result};
 pub struct KvType(pub(super) Element);
 
 impl KvType {
-    /// Half precision, the default on the CPU.
+    /// Half precision, the default on the CPU and on wgpu.
     pub const F16: Self = Self(Element::F16);
     /// The range of `f32`, with less precision than `f16`.
     pub const BF16: Self = Self(Element::Bf16);
-    /// Full precision at twice the size, on the CPU only.
+    /// Full precision at twice the size, on the CPU and on wgpu.
     pub const F32: Self = Self(Element::F32);
-    /// The 8-bit float e4m3, at half the size. On a GPU its scales are calibrated at loading.
+    /// The 8-bit float e4m3, at half the size. CUDA calibrates its scales at loading, and wgpu lacks it.
     pub const FP8: Self = Self(Element::Fp8);
     /// Bytes with a scale for each 32, at little over half the size, on the CPU only.
     pub const Q8_0: Self = Self(Element::Quant(Quant::Q8_0));

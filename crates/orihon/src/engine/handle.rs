@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::driver::{Ceiling, Commons, Driver};
-use super::{MemoryUse, Model, ModelBuilder};
+use super::{EngineMemory, Model, ModelBuilder};
 use crate::backend::{self, Backend};
 use crate::device::host;
 use crate::error::require;
@@ -23,6 +23,20 @@ const PATIENCE: Duration = Duration::from_secs(10);
 ///
 /// It takes more models than fit. One that is not in use may be put to sleep, and its next request
 /// wakes it. Clones share the engine, which lasts as long as any of its models.
+///
+/// ```
+/// use orihon::{Engine, Model};
+///
+/// let source = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// # let source = "../../fixtures/llama";
+/// let engine = Engine::builder().memory_limit(2 << 30).build()?;
+/// let model = engine.open(Model::builder(source))?;
+/// model.wake()?; // or just send it a request
+/// assert!(engine.memory()?.committed_bytes() >= model.memory()?.weight_bytes());
+/// model.sleep()?;
+/// assert!(!model.memory()?.is_awake());
+/// # Ok::<(), orihon::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Engine {
     pub(super) backend: Arc<dyn Backend>,
@@ -74,7 +88,7 @@ impl Engine {
     }
 
     /// What all models take together, on all devices. It waits for the step that is running.
-    pub fn memory(&self) -> Result<MemoryUse> {
+    pub fn memory(&self) -> Result<EngineMemory> {
         let mut report = self.driver.memory()?;
         for own in self.further.iter().filter(|own| !Arc::ptr_eq(&own.ceiling, &self.ceiling)) {
             let committed = own.pool.statistics().committed_bytes();

@@ -16,7 +16,6 @@ pub struct ModelInfo {
     pub(super) context: Context,
     pub(super) kv_type: KvType,
     pub(super) device: String,
-    pub(super) default_temperature: Option<f32>,
 }
 
 /// What a model is for.
@@ -100,10 +99,5 @@ impl ModelInfo {
     /// The hardware, described for people.
     pub fn device(&self) -> &str {
         &self.device
-    }
-
-    /// The temperature that the checkpoint recommends, if it names one.
-    pub fn default_temperature(&self) -> Option<f32> {
-        self.default_temperature
     }
 }

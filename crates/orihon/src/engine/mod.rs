@@ -26,15 +26,15 @@ mod usage;
 mod worker;
 
 pub use answer::Answer;
-pub use builder::ModelBuilder;
+pub use builder::{ModelBuilder, context_ceiling};
 pub use event::{Event, FinishReason, Summary, Token};
 pub use formats::{KvType, Quantization};
 pub use handle::{Engine, EngineBuilder, simulate_fault};
 pub use info::{ModelInfo, Task};
-pub use model::Model;
+pub use model::{Model, default_temperature, wake_if_room};
 pub use pooling::{MAX_TEXT_BYTES, Results, Texts};
 pub use request::Request;
 pub use speculation::Speculation;
-pub use usage::{Activity, MemoryUse, ModelMemory, activity};
+pub use usage::{Activity, EngineMemory, ModelMemory, activity};
 #[cfg(feature = "swarm")]
 pub use worker::{Worker, fail_next_step};

@@ -9,7 +9,7 @@ use super::driver::Seat;
 use super::placing::Outage;
 use super::request::within;
 use super::telling::Telling;
-use super::{Answer, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
+use super::{Answer, FinishReason, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
 use crate::checkpoint::{GenerationDefaults, Sentences};
 use crate::error::require;
 use crate::grammar::{Demands, Grammars, Place};
@@ -77,11 +77,6 @@ impl Model {
         self.0.seat.wake()
     }
 
-    /// The same if nothing has to make way for it. Returns whether it is awake.
-    pub fn wake_if_room(&self) -> Result<bool> {
-        self.0.seat.wake_if_room()
-    }
-
     /// Waits for the running requests, and gives up the weights and working buffers. The prefix
     /// cache survives while there is room. Requests that have not started wake it again.
     pub fn sleep(&self) -> Result<()> {
@@ -117,7 +112,7 @@ impl Model {
     /// first is the one that [`generate`](Self::generate) gives.
     pub fn generate_choices(&self, request: &Request, choices: usize) -> Result<Vec<Answer>> {
         within("the number of choices (n)", [choices], 1..=MAX_CHOICES)?;
-        let (job, expected) = self.job(request)?;
+        let (job, expected, limit) = self.job(request)?;
         let start = self.0.grammars.start(&Demands {
             constraint: request.constraint.as_ref(),
             expected: expected.as_ref(),
@@ -135,7 +130,13 @@ impl Model {
         let updates = self.0.seat.submit((0..choices).map(choice))?;
         let answer = |updates| {
             let telling = Telling::new(self, request, expected.as_ref());
-            Answer::new(self, request, job.prompt.clone(), (updates, telling), started)
+            Answer::new(
+                self,
+                request,
+                (job.prompt.clone(), limit.clone()),
+                (updates, telling),
+                started,
+            )
         };
         Ok(updates.into_iter().map(answer).collect())
     }
@@ -173,7 +174,7 @@ impl Model {
         if is_unset { &self.0.defaults.stop } else { &request.stop }
     }
 
-    fn job(&self, request: &Request) -> Result<(Job, Option<Expected>)> {
+    fn job(&self, request: &Request) -> Result<(Job, Option<Expected>, FinishReason)> {
         self.require_task(Task::Generate)?;
         request.check()?;
         self.check_tokens("logit_bias", request.logit_bias.iter().map(|(token, _)| *token))?;
@@ -201,7 +202,9 @@ impl Model {
             cache_salt: request.cache_salt.clone(),
             guide: None,
         };
-        Ok((job, expected))
+        // Decided now, since the context follows the memory.
+        let limit = if wanted < room { FinishReason::MaxTokens } else { FinishReason::ContextFull };
+        Ok((job, expected, limit))
     }
 
     fn room_after(&self, prompt: usize, needed: usize) -> Result<usize> {
@@ -229,6 +232,16 @@ impl Model {
     ) -> Result<()> {
         within(&format!("a token id in {place}"), tokens, 0..=self.info().vocabulary as u32 - 1)
     }
+}
+
+/// As [`Model::wake`], if nothing has to make way. Returns whether it is awake.
+pub fn wake_if_room(model: &Model) -> Result<bool> {
+    model.0.seat.wake_if_room()
+}
+
+/// The temperature of requests that set none, if the checkpoint or the builder names one.
+pub fn default_temperature(model: &Model) -> Option<f32> {
+    model.0.defaults.temperature
 }
 
 impl fmt::Debug for Model {

@@ -98,7 +98,6 @@ impl ModelBuilder {
             context: Context::new(options.context, limits, needs, seat.allowance()),
             kv_type,
             device,
-            default_temperature: defaults.temperature,
         };
         self.log(&info, options.context);
         if let settings @ [_, ..] = &defaults.in_words()[..] {

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 impl Model {
     /// The tokens that the model would read for a request, even if they exceed its context.
-    pub fn prompt_tokens(&self, request: &Request) -> Result<Vec<u32>> {
+    pub fn prompt_ids(&self, request: &Request) -> Result<Vec<u32>> {
         self.prompt(request, usize::MAX).map(|(tokens, _)| tokens)
     }
 

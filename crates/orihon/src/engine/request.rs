@@ -19,6 +19,21 @@ const MAX_STOP_BYTES: usize = 1024;
 /// A sampling setting that is left out comes from the checkpoint's own defaults, or
 /// else leaves the model's distribution unchanged. [`Model::generate`](crate::Model::generate)
 /// checks the values.
+///
+/// ```
+/// use orihon::{Event, Request};
+///
+/// # let model = orihon::Model::load("../../fixtures/llama")?;
+/// let request = Request::text("Once upon a time").temperature(0.8).seed(7).max_tokens(8).logprobs(3);
+/// for event in model.generate(&request)? {
+///     match event? {
+///         Event::Token(token) => assert_eq!(token.top_logprobs().len(), 3),
+///         Event::Done(summary) => assert!(summary.generated_tokens() <= 8),
+///         _ => {}
+///     }
+/// }
+/// # Ok::<(), orihon::Error>(())
+/// ```
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Request {

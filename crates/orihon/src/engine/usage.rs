@@ -2,7 +2,7 @@
 
 /// What the models of an [`Engine`](crate::Engine) take together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct MemoryUse {
+pub struct EngineMemory {
     pub(super) limit_bytes: usize,
     pub(super) committed_bytes: usize,
     pub(super) host_bytes: usize,
@@ -34,7 +34,7 @@ pub fn activity(report: &ModelMemory) -> Activity {
     report.activity
 }
 
-impl MemoryUse {
+impl EngineMemory {
     /// The limit that was set, or else the one that follows from what is free now.
     pub fn limit_bytes(&self) -> usize {
         self.limit_bytes

@@ -19,6 +19,21 @@ use crate::{Device, Error, Result};
 /// Computes some layers of a model for the fronts of a [`Swarm`](crate::Swarm), until it is dropped.
 ///
 /// A front is a model that was opened with [`ModelBuilder::swarm`].
+///
+/// ```
+/// use orihon::{Device, Model, Request, Swarm, SwarmKey, Worker};
+///
+/// let source = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// # let source = "../../fixtures/llama";
+/// let model = || Model::builder(source).device(Device::Cpu).threads(1);
+/// let swarm = Swarm::new(SwarmKey::generate()?);
+/// let worker = Worker::start(model().swarm(swarm.clone()), None, ([127, 0, 0, 1], 0).into())?;
+///
+/// let front = model().swarm(swarm.peer(worker.address().to_string())).load()?;
+/// let answer = front.generate(&Request::text("Once upon a time").max_tokens(4))?;
+/// assert!(!answer.collect::<Result<Vec<_>, _>>()?.is_empty());
+/// # Ok::<(), orihon::Error>(())
+/// ```
 pub struct Worker {
     /// Dropped first, so that no more work comes.
     node: Node,

@@ -26,7 +26,7 @@ pub struct Charge {
 
 impl Client {
     /// Reserves addresses for `bytes`, rounded up to whole pages, and commits nothing. `page_bytes`
-    /// is any multiple of [`Pool::smallest_page`]. Addresses may far exceed the limit.
+    /// is any multiple of [`Pool::smallest_page_bytes`]. Addresses may far exceed the limit.
     pub fn reserve(&self, bytes: usize, page_bytes: usize) -> Result<Region> {
         Region::reserve(self, bytes, page_bytes)
     }

@@ -90,8 +90,8 @@ impl Pool {
     }
 
     /// Every page size is a multiple of this: 64 KiB on the host, and usually 2 MiB on CUDA.
-    pub fn smallest_page(&self) -> usize {
-        self.0.space.smallest_page()
+    pub fn smallest_page_bytes(&self) -> usize {
+        self.0.space.smallest_page_bytes()
     }
 
     /// Changes the limit. Nothing is taken away: below what is committed, nothing more is granted,

@@ -29,7 +29,7 @@ pub struct Region {
 impl Region {
     pub(super) fn reserve(client: &Client, bytes: usize, page_bytes: usize) -> Result<Self> {
         let pool = client.pool();
-        let smallest = pool.smallest_page();
+        let smallest = pool.smallest_page_bytes();
         if page_bytes == 0 || !page_bytes.is_multiple_of(smallest) {
             return Err(Error::invalid(format!(
                 "a page of {page_bytes} bytes is not a positive multiple of {smallest}"

@@ -32,7 +32,7 @@ pub enum LastTurn {
 /// How much a model should reason before it answers.
 ///
 /// Most models know only whether to reason. It parses from its name in lower case.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
     /// No reasoning, even if the model has no switch for it.

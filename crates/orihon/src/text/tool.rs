@@ -10,10 +10,29 @@ use crate::{Error, Result};
 /// How many `$ref`s, `anyOf`s and lists of types are opened to learn what one value may be.
 const MAX_OPENED: usize = 16;
 const MAX_TOOLS: usize = 1024;
-pub const MAX_NAME_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCHEMA_BYTES: usize = 1 << 20;
 
 /// A function that the model may ask to have called.
+///
+/// ```
+/// use orihon::{Event, Message, Request, Tool, ToolChoice};
+///
+/// # let model = orihon::Model::load("../../fixtures/llama")?;
+/// let schema = r#"{"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}"#;
+/// let light = Tool::new("light").description("Switches the light").parameters(schema);
+/// let request = Request::chat([Message::user("It is dark.")]).tools([light]);
+/// let mut arguments = String::new();
+/// for event in model.generate(&request.tool_choice(ToolChoice::Named("light".into())))? {
+///     match event? {
+///         Event::ToolCall(name) => assert_eq!(name, "light"),
+///         Event::ToolArguments(more) => arguments += &more,
+///         _ => {}
+///     }
+/// }
+/// assert!(arguments.contains(r#""on""#));
+/// # Ok::<(), orihon::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct Tool {
@@ -107,6 +126,10 @@ pub fn is_in_name(character: char) -> bool {
     character.is_alphanumeric() || "_-.:/".contains(character)
 }
 
+pub fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name)
+}
+
 /// `what` names it in a refusal.
 pub fn read_schema(what: &str, json: &str) -> Result<Value> {
     require!(json.len() <= MAX_SCHEMA_BYTES, "{what} may have at most {MAX_SCHEMA_BYTES} bytes");
@@ -123,7 +146,7 @@ impl Signature {
         let mut names = HashSet::new();
         for Tool { name, .. } in tools {
             require!(
-                (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name),
+                is_name(name),
                 "the tool name {name:?} must have 1 to {MAX_NAME_BYTES} letters, digits or _-.:/"
             );
             require!(names.insert(name), "two tools are named {name:?}");

@@ -29,7 +29,7 @@ fn impossible_attention_is_refused() {
         (Attention::latent(F32, 4, 8, usize::MAX, 1.0), "1 to 576 columns"),
         (Attention::latent(F32, 4, 64, 0, 1.0), "no rotary part"),
         (Attention::new(Fp8, 4, 2, 8), "queries are f32, f16 or bf16, not fp8"),
-        (plain().cache_type(Bool), "cannot be bool"),
+        (plain().kv_type(Bool), "cannot be bool"),
         (plain().mask(Fp8), "a mask is bool"),
         (plain().softcap(1e9), "softcap is at most 1000"),
         (plain().scale(0.0), "scale must be positive"),

@@ -83,7 +83,7 @@ fn bad_keys_and_values_are_refused() {
             refused_untouched(&format!("{name}: {cause}"), |output| {
                 let output = TensorMut::new(output, &QUERIES);
                 let operands = Operands::new(ones(&QUERIES), keys, values, output);
-                plan(&plain().cache_type(Fp8)).run(operands)
+                plan(&plain().kv_type(Fp8)).run(operands)
             });
         }
     }

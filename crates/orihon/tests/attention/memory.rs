@@ -73,7 +73,7 @@ impl Variant {
                 .deterministic()
                 .allow_fp8()
         };
-        self.mask.into_iter().fold(attention.cache_type(self.types[1]), with_all)
+        self.mask.into_iter().fold(attention.kv_type(self.types[1]), with_all)
     }
 
     /// What a new context's plan takes. Its runs, the first too, have to take nothing.

@@ -58,7 +58,7 @@ fn attention_without_a_backward_pass_is_refused_by_name() {
     for (attention, batch, cause) in [
         (Attention::latent(F16, 2, 64, 16, 0.1), &dense, "latent attention"),
         (plain.clone().allow_fp8(), &dense, "`allow_fp8`"),
-        (plain.clone().cache_type(Bf16), &dense, "the queries' f16, not bf16"),
+        (plain.clone().kv_type(Bf16), &dense, "the queries' f16, not bf16"),
         (plain.clone().value_size(257), &dense, "up to 256 columns, not 257"),
         (plain.clone(), &Batch::padded(2, 2, [1]), "a dense or a ragged batch"),
         (plain.clone(), &Batch::paged(16, [(1, 1, [0])]), "a dense or a ragged batch"),

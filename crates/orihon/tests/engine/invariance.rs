@@ -139,7 +139,7 @@ fn cuda_stays_close_to_the_cpu_in_a_crowd_that_outgrows_its_pool() {
         (0..300).map(|seed| gpu.generate(&probe(seed).max_tokens(150)).unwrap()).collect();
     assert!(gpu.info().cache_tokens() < 256 * 150);
     for answer in answers {
-        let prompt = answer.prompt_tokens().to_vec();
+        let prompt = answer.prompt_ids().to_vec();
         let answer = Whole::read(answer);
         let scored =
             Whole::of(&cpu, &exactly([&prompt[..], &answer.ids()].concat(), 0).prompt_logprobs(0));

@@ -47,10 +47,14 @@ fn error(model: &Model, file: &str) -> f32 {
         let (tokens, got, wanted) = match case.query {
             Some(query) => {
                 let scores = model.rerank(&query, &texts).unwrap();
-                (scores.tokens(), scores.map(Result::unwrap).collect(), vec![case.score.unwrap()])
+                (
+                    scores.prompt_tokens(),
+                    scores.map(Result::unwrap).collect(),
+                    vec![case.score.unwrap()],
+                )
             }
             None => (
-                model.embed(&texts).unwrap().tokens(),
+                model.embed(&texts).unwrap().prompt_tokens(),
                 embed(model, texts).remove(0),
                 case.embedding,
             ),
@@ -126,7 +130,7 @@ fn check_same_vectors(device: Device) {
             Vec::from_iter(cases.iter().flat_map(|case| embed(&model, Texts::new([&case.input]))));
         model.sleep().unwrap();
         let both = cases.iter().fold(Texts::default(), |texts, case| {
-            texts.and_text(&case.input).and_tokens(&case.prompt_ids[..])
+            texts.with_text(&case.input).with_tokens(&case.prompt_ids[..])
         });
         assert!(
             embed(&model, both).iter().eq(alone.iter().flat_map(|vector| [vector; 2])),
@@ -143,7 +147,7 @@ fn a_long_text_is_refused_unless_it_may_be_cut_and_then_keeps_its_special_tokens
     assert!(refusal.to_string().contains("512 tokens (at index 1)"), "{refusal}");
     let all = model.tokenize(&text, true).unwrap();
     for (asked, kept) in [(usize::MAX, 512), (9, 9)] {
-        let cut = Texts::default().and_tokens([&all[..kept - 1], &all[all.len() - 1..]].concat());
+        let cut = Texts::default().with_tokens([&all[..kept - 1], &all[all.len() - 1..]].concat());
         assert_eq!(embed(&model, Texts::new([&text]).truncate(asked)), embed(&model, cut));
     }
     assert!(
@@ -158,7 +162,10 @@ fn a_long_text_is_refused_unless_it_may_be_cut_and_then_keeps_its_special_tokens
     for (query, document) in [("a", &*text), (&text, "a"), (&text, &text)] {
         let texts = Texts::new([document]);
         assert_eq!(reranker.rerank(query, &texts).unwrap_err().kind(), ErrorKind::ContextLength);
-        assert_eq!(reranker.rerank(query, &texts.truncate(usize::MAX)).unwrap().tokens(), 512);
+        assert_eq!(
+            reranker.rerank(query, &texts.truncate(usize::MAX)).unwrap().prompt_tokens(),
+            512
+        );
     }
 }
 

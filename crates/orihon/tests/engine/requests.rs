@@ -33,7 +33,7 @@ fn a_chat_goes_through_the_template_and_ends_at_the_stop_token() {
     let model = llama();
     let request = Request::chat([Message::user("Hi")]).logit_bias([(END_OF_TURN, 100.0)]);
     let answer = model.generate(&request).unwrap();
-    let rendered = model.detokenize(answer.prompt_tokens()).unwrap();
+    let rendered = model.detokenize(answer.prompt_ids()).unwrap();
     assert_eq!(rendered, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
     let answer = Whole::read(answer);
     assert_eq!((answer.ids(), answer.text()), (vec![END_OF_TURN], String::new()));
@@ -53,7 +53,21 @@ fn a_stop_string_ends_the_text_and_an_unfinished_one_is_released() {
         unfinished.tokens.iter().map(Token::text).collect::<Vec<_>>(),
         ["", "", "a", "a", "aaa"]
     );
-    assert_eq!(unfinished.summary.finish_reason(), &FinishReason::Length);
+    assert_eq!(unfinished.summary.finish_reason(), &FinishReason::MaxTokens);
+}
+
+#[test]
+fn a_full_context_is_told_from_a_reached_limit() {
+    let model = on_cpu("llama").max_context(40).load().unwrap();
+    let reasons = [
+        (9, FinishReason::MaxTokens),
+        (10, FinishReason::ContextFull),
+        (11, FinishReason::ContextFull),
+    ];
+    for (most, reason) in reasons {
+        let summary = Whole::of(&model, &exactly(prompt(1, 30), most)).summary;
+        assert_eq!((summary.finish_reason(), summary.generated_tokens()), (&reason, most.min(10)));
+    }
 }
 
 #[test]

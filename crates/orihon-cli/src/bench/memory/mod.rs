@@ -12,9 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{count_from, refuse_unused};
-use crate::options::{
-    CheckpointOptions, ComputeOptions, DeviceOptions, HOST_MEMORY_HELP, MODEL_HELP,
-};
+use crate::options::{ComputeOptions, DeviceOptions, FormatOptions, HOST_MEMORY_HELP, MODEL_HELP};
 use crate::terminal::{note, print};
 use crate::units::parse_size;
 use setup::Setup;
@@ -59,7 +57,7 @@ pub struct MemoryBench {
     #[command(flatten)]
     compute: ComputeOptions,
     #[command(flatten)]
-    checkpoint: CheckpointOptions,
+    formats: FormatOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -116,7 +116,7 @@ impl MemoryBench {
     }
 
     fn model(&self, source: &str) -> ModelBuilder {
-        self.compute.settings().or(&self.checkpoint.settings()).apply(builder(source))
+        self.compute.settings().or(&self.formats.settings()).apply(builder(source))
     }
 }
 

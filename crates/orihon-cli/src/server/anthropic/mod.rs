@@ -39,7 +39,7 @@ pub async fn count_tokens(body: Addressed) -> Result<Json<Value>> {
     aside(move || {
         tokens::ensure_countable("messages", body.len())?;
         let mut fields = body.fields()?;
-        let tokens = body.served.model.prompt_tokens(&Asked::read(&mut fields)?.request)?;
+        let tokens = body.served.model.prompt_ids(&Asked::read(&mut fields)?.request)?;
         fields.finish();
         Ok(Json(json!({"input_tokens": tokens.len()})))
     })

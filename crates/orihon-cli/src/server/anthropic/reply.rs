@@ -11,7 +11,6 @@ use crate::server::{Result, fresh_id};
 pub struct Reply {
     id: String,
     model: String,
-    context: usize,
     shows_thinking: bool,
     /// Each with its text, or its input as JSON. The last is open until the end.
     blocks: Vec<(Block, String)>,
@@ -54,7 +53,6 @@ impl Reply {
         Self {
             id: fresh_id("msg_"),
             model,
-            context: generation.served.model.info().context(),
             shows_thinking,
             blocks: Vec::new(),
             finish: None,
@@ -77,11 +75,10 @@ impl Reply {
     }
 
     fn stop(&self) -> (Option<&str>, Option<&str>) {
-        let is_full = self.usage.prompt_tokens + self.usage.generated_tokens >= self.context;
         match &self.finish {
             None => (None, None),
-            Some(FinishReason::Length) if is_full => (Some("model_context_window_exceeded"), None),
-            Some(FinishReason::Length) => (Some("max_tokens"), None),
+            Some(FinishReason::ContextFull) => (Some("model_context_window_exceeded"), None),
+            Some(FinishReason::MaxTokens) => (Some("max_tokens"), None),
             Some(FinishReason::ToolCalls) => (Some("tool_use"), None),
             Some(FinishReason::StopString(text)) => (Some("stop_sequence"), Some(text)),
             Some(_) => (Some("end_turn"), None),

@@ -68,8 +68,8 @@ pub async fn embeddings(body: Addressed) -> Result<Response> {
         let items = fields.require("input")?.sequences(MAX_TEXTS)?;
         let count = items.len() as u32;
         let texts = items.into_iter().fold(Texts::default(), |texts, item| match item {
-            Sequence::Text(text) => texts.and_text(text),
-            Sequence::Tokens(tokens) => texts.and_tokens(tokens),
+            Sequence::Text(text) => texts.with_text(text),
+            Sequence::Tokens(tokens) => texts.with_tokens(tokens),
         });
         let texts = fields.optional("dimensions")?.into_iter().fold(texts, Texts::dimensions);
         let in_base64 = match fields.optional::<String>("encoding_format")?.as_deref() {
@@ -173,5 +173,8 @@ async fn gather<T>(mut results: Results<T>) -> Result<(Vec<T>, Usage)> {
     while let Some(result) = poll_fn(|context| results.poll_next(context)).await {
         all.push(result?);
     }
-    Ok((all, Usage { prompt_tokens: results.tokens(), total_tokens: results.tokens() }))
+    Ok((
+        all,
+        Usage { prompt_tokens: results.prompt_tokens(), total_tokens: results.prompt_tokens() },
+    ))
 }

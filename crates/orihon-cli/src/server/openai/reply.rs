@@ -38,7 +38,7 @@ pub trait Format: Send + 'static {
 
 pub fn finish_reason(piece: &Piece) -> Option<&'static str> {
     piece.finish.as_ref().map(|reason| match reason {
-        FinishReason::Length => "length",
+        FinishReason::MaxTokens | FinishReason::ContextFull => "length",
         FinishReason::ToolCalls => "tool_calls",
         _ => "stop",
     })

@@ -113,7 +113,8 @@ impl Narrator for Reply {
     }
 
     fn piece(&mut self, piece: Piece, events: &mut Events) {
-        self.is_cut_short = piece.finish == Some(FinishReason::Length);
+        self.is_cut_short =
+            matches!(piece.finish, Some(FinishReason::MaxTokens | FinishReason::ContextFull));
         for said in piece.said {
             let (kind, more) = match said {
                 Said::Text(text) => (Some(Kind::Message), Some(text)),

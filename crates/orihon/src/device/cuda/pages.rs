@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 
 pub struct GpuSpace {
     gpu: Gpu,
-    smallest_page: usize,
+    smallest_page_bytes: usize,
 }
 
 struct GpuAddresses {
@@ -25,18 +25,18 @@ impl GpuSpace {
         let _entered = gpu.enter()?;
         let flag = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
         // SAFETY: the call writes the size.
-        let smallest_page = unsafe {
+        let smallest_page_bytes = unsafe {
             output("asking for the GPU's page size", |out| {
                 sys::cuMemGetAllocationGranularity(out, &properties(&gpu), flag)
             })
         }?;
-        Ok(Self { gpu, smallest_page })
+        Ok(Self { gpu, smallest_page_bytes })
     }
 }
 
 impl AddressSpace for GpuSpace {
-    fn smallest_page(&self) -> usize {
-        self.smallest_page
+    fn smallest_page_bytes(&self) -> usize {
+        self.smallest_page_bytes
     }
 
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Addresses>> {

@@ -19,7 +19,7 @@ pub const PAGE_BYTES: usize = 64 << 10;
 pub struct HostSpace;
 
 impl AddressSpace for HostSpace {
-    fn smallest_page(&self) -> usize {
+    fn smallest_page_bytes(&self) -> usize {
         PAGE_BYTES
     }
 

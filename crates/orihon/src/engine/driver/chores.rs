@@ -8,7 +8,7 @@ use super::worker::Worker;
 use crate::Result;
 use crate::backend::Kept;
 use crate::device::host;
-use crate::engine::MemoryUse;
+use crate::engine::EngineMemory;
 
 pub const TICK: Duration = Duration::from_millis(500);
 /// Empty blocks are kept this long after the cache last grew, as it may well grow again.
@@ -39,7 +39,7 @@ impl Worker {
 
     pub fn answer_reports(&mut self) {
         for reply in self.reports.drain(..) {
-            _ = reply.send(Ok(MemoryUse {
+            _ = reply.send(Ok(EngineMemory {
                 limit_bytes: self.commons.ceiling.bytes(),
                 committed_bytes: self.commons.pool.statistics().committed_bytes(),
                 host_bytes: self.commons.host_pool.statistics().committed_bytes(),

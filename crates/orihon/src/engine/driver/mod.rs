@@ -29,7 +29,7 @@ use tenant::Tenant;
 pub use tenant::Terms;
 use worker::Worker;
 
-use super::{MemoryUse, ModelMemory};
+use super::{EngineMemory, ModelMemory};
 use crate::backend::Stage;
 use crate::memory::Pool;
 use crate::schedule::{Job, Update};
@@ -63,7 +63,7 @@ pub struct Commons {
 enum Command {
     Add(Box<Tenant>, Reply<()>),
     For(TenantId, Order),
-    Report(Reply<MemoryUse>),
+    Report(Reply<EngineMemory>),
     Stop(Result<()>),
 }
 
@@ -112,7 +112,7 @@ impl Driver {
         Ok(Seat { driver: self.clone(), id, allowance })
     }
 
-    pub fn memory(&self) -> Result<MemoryUse> {
+    pub fn memory(&self) -> Result<EngineMemory> {
         self.ask(Command::Report)
     }
 

@@ -8,7 +8,7 @@ use super::worker::Worker;
 use super::{Command, Order};
 use crate::backend::{Kept, Stage};
 use crate::ops::Counts;
-use crate::{Error, ErrorKind, Result, threads};
+use crate::{ErrorKind, Result, threads};
 
 /// A model that has woken keeps its place for this many times as long as that took.
 const TENURE: u32 = 4;

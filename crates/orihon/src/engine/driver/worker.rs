@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::chores::TICK;
 use super::tenant::{State, Tenant};
 use super::{Command, Commons, Order, Reply};
-use crate::engine::MemoryUse;
+use crate::engine::EngineMemory;
 use crate::{Error, Result, threads};
 
 /// How long a model keeps its queue of steps full while another has work.
@@ -24,7 +24,7 @@ pub struct Worker {
     pub inbox: Sender<Command>,
     /// But for the one whose step is being made.
     pub tenants: Vec<Tenant>,
-    pub reports: Vec<Reply<MemoryUse>>,
+    pub reports: Vec<Reply<EngineMemory>>,
     pub started: Instant,
     pub ticked_at: Instant,
     /// The last use of any model, and what was committed, when the heap was last trimmed.

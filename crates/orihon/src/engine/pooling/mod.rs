@@ -42,12 +42,14 @@ pub struct Results<T> {
 impl Model {
     /// Checks and tokenizes texts, and starts to compute a vector for each.
     ///
-    /// ```no_run
-    /// use orihon::{Device, Model, Texts};
+    /// ```
+    /// use orihon::{Model, Texts};
     ///
-    /// let model = Model::builder("intfloat/e5-small-v2").device(Device::Cpu).load()?;
+    /// let source = "sentence-transformers/all-MiniLM-L6-v2";
+    /// # let source = "../../fixtures/bert";
+    /// let model = Model::load(source)?;
     /// for vector in model.embed(&Texts::new(["A dog runs.", "It rains."]))? {
-    ///     println!("{:?}", vector?);
+    ///     assert_eq!(Some(vector?.len()), model.info().dimensions());
     /// }
     /// # Ok::<(), orihon::Error>(())
     /// ```
@@ -134,7 +136,7 @@ impl Model {
 
 impl<T> Results<T> {
     /// The number of tokens in all the texts.
-    pub fn tokens(&self) -> usize {
+    pub fn prompt_tokens(&self) -> usize {
         self.tokens
     }
 

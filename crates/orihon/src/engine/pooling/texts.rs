@@ -27,13 +27,13 @@ impl Texts {
     }
 
     /// Adds a text.
-    pub fn and_text(mut self, text: impl Into<String>) -> Self {
+    pub fn with_text(mut self, text: impl Into<String>) -> Self {
         self.items.push(Item::Text(text.into()));
         self
     }
 
     /// Adds exactly these tokens, to be embedded.
-    pub fn and_tokens(mut self, tokens: impl Into<Vec<u32>>) -> Self {
+    pub fn with_tokens(mut self, tokens: impl Into<Vec<u32>>) -> Self {
         self.items.push(Item::Tokens(tokens.into()));
         self
     }

@@ -27,7 +27,7 @@ fn an_absent_gpu_is_an_error() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_calls_leave_any_threads_context_alone() {
     let exercise = |pool: Pool| {
-        let (before, page) = (current_context(), pool.smallest_page());
+        let (before, page) = (current_context(), pool.smallest_page_bytes());
         let mut region = pool.client(0, usize::MAX).unwrap().reserve(4 * page, page).unwrap();
         region.commit(0..4 * page).unwrap();
         region.set_access(0..page, Access::Read).unwrap();
@@ -60,7 +60,8 @@ fn cuda_far_pages_keep_their_own_contents() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_memory_that_the_card_lacks_is_refused_cleanly() {
     let (pool, client) = unlimited(Device::Cuda(0));
-    let page = (2 * cards().unwrap().1[0].memory_bytes).next_multiple_of(pool.smallest_page());
+    let page =
+        (2 * cards().unwrap().1[0].memory_bytes).next_multiple_of(pool.smallest_page_bytes());
     let mut region = client.reserve(page, page).unwrap();
     let error = region.commit(0..page).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
@@ -73,7 +74,8 @@ fn cuda_memory_that_the_card_lacks_is_refused_cleanly() {
 #[ignore = "needs an NVIDIA GPU"]
 fn cuda_released_and_dropped_pages_go_back_to_the_card() {
     let (pool, client) = unlimited(Device::Cuda(0));
-    let page = (cards().unwrap().1[0].memory_bytes / 128).next_multiple_of(pool.smallest_page());
+    let page =
+        (cards().unwrap().1[0].memory_bytes / 128).next_multiple_of(pool.smallest_page_bytes());
     let (marker, mut kept) = (Marker::on(pool.device()), client.reserve(2 * page, page).unwrap());
     for round in 0..128 {
         kept.commit(0..2 * page).unwrap();

@@ -27,7 +27,7 @@ fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
 
 fn far_pages_keep_their_own_contents(device: Device) {
     let (pool, client) = unlimited(device);
-    let (marker, page) = (Marker::on(device), pool.smallest_page());
+    let (marker, page) = (Marker::on(device), pool.smallest_page_bytes());
     let mut region = client.reserve(1 << 40, page).unwrap();
     let offsets = [0, 1 << 31, 1 << 32, (1 << 40) - page];
     for offset in offsets {

@@ -71,8 +71,8 @@ impl Seen {
 }
 
 impl AddressSpace for Watched<Pool> {
-    fn smallest_page(&self) -> usize {
-        self.real.smallest_page()
+    fn smallest_page_bytes(&self) -> usize {
+        self.real.smallest_page_bytes()
     }
 
     fn reserve(&self, bytes: usize) -> Result<Box<dyn Addresses>> {

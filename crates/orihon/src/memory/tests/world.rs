@@ -37,13 +37,13 @@ impl Tenant {
 
 impl World {
     pub fn new(real: &Pool, limit: usize) -> Self {
-        let (spy, limit) = (Spy::default(), limit * real.smallest_page());
+        let (spy, limit) = (Spy::default(), limit * real.smallest_page_bytes());
         Self { pool: spy.watch(real, limit), spy, limit, tenants: Vec::new(), marks: 0 }
     }
 
     /// `who` picks the client, and `which` its region or charge.
     pub fn act(&mut self, action: Action, who: usize, which: usize, failure: Option<usize>) {
-        let unit = self.pool.smallest_page();
+        let unit = self.pool.smallest_page_bytes();
         let before = self.sum(Tenant::committed);
         self.spy.seen().peak = 0;
         match action {
@@ -75,7 +75,7 @@ impl World {
     }
 
     fn act_as(&mut self, who: usize, action: Action, which: usize, failure: Option<usize>) {
-        let unit = self.pool.smallest_page();
+        let unit = self.pool.smallest_page_bytes();
         let tenant = &mut self.tenants[who];
         let (mirrors, charges) = (tenant.mirrors.len(), tenant.charges.len());
         match (action, tenant.client.clone()) {

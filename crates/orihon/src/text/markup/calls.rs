@@ -3,7 +3,7 @@
 use super::Expected;
 use super::arguments::{self, json_value};
 use super::tape::{Part, Tape};
-use crate::text::tool::{MAX_NAME_BYTES, is_in_name};
+use crate::text::tool::{is_in_name, is_name};
 
 /// Whether there was at least one.
 pub async fn read(tape: &Tape, expected: &Expected) -> bool {
@@ -42,10 +42,6 @@ async fn call(tape: &Tape, expected: &Expected) -> bool {
         }
     }
     is_call
-}
-
-fn is_name(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_in_name)
 }
 
 async fn name_and_arguments(tape: &Tape, expected: &Expected) -> bool {

@@ -63,7 +63,7 @@ impl ChatTemplate {
         let mut variables = Variables::new();
         variables.insert("add_generation_prompt".into(), (last_turn == LastTurn::New).into());
         for switch in ["enable_thinking", "thinking"] {
-            variables.extend(effort.map(|effort| (switch.into(), (effort > Effort::None).into())));
+            variables.extend(effort.map(|effort| (switch.into(), (effort != Effort::None).into())));
         }
         let effort = effort.filter(|_| !given.contains_key("reasoning_effort"));
         variables.extend(given);
@@ -99,7 +99,8 @@ impl ChatTemplate {
     /// Templates refuse the words for an effort that their models were not taught.
     fn run(&self, mut variables: Variables, effort: Option<Effort>) -> Result<String> {
         let least = if *self.markup.calls == HARMONY { Effort::Low } else { Effort::None };
-        for &word in effort.map_or(&[][..], |effort| effort.max(least).words()) {
+        let effort = effort.map(|effort| if effort == Effort::None { least } else { effort });
+        for &word in effort.map_or(&[][..], Effort::words) {
             variables.insert("reasoning_effort".into(), word.into());
             if let Ok(prompt) = self.jinja.run(&variables) {
                 return Ok(prompt);

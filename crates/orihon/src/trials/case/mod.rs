@@ -176,7 +176,7 @@ impl Case {
         } else {
             Attention::new(query_type, query_heads, self.kv_heads, key_size).value_size(value_size)
         };
-        attention = attention.cache_type(self.cache_type).dropout(self.dropout);
+        attention = attention.kv_type(self.cache_type).dropout(self.dropout);
         attention = self.scale.into_iter().fold(attention, Attention::scale);
         attention = self.softcap.into_iter().fold(attention, Attention::softcap);
         attention = self.mask.iter().map(|mask| mask.data_type).fold(attention, Attention::mask);

@@ -82,7 +82,7 @@ impl Card {
             Allocation::Whole(DeviceBuffer::new(&self.gpu, bytes)?)
         } else {
             let pool = Pool::new(Device::Cuda(self.gpu.number()), usize::MAX)?;
-            let page = pool.smallest_page();
+            let page = pool.smallest_page_bytes();
             let mut addresses = pool.client(0, usize::MAX)?.reserve(bytes, page)?;
             for range in &used {
                 addresses.commit(range.start / page * page..range.end.next_multiple_of(page))?;

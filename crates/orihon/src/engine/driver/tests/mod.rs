@@ -5,6 +5,8 @@ mod faults;
 mod pinned;
 mod split;
 
+use std::thread;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
