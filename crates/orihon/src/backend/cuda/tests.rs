@@ -42,8 +42,10 @@ fn fault(nvrtc: &Nvrtc, spec: &Spec, target: Target) -> Option<String> {
     if fixed + spec.shared_bytes > target.shared_bytes {
         return Some(format!("{} has too much shared memory for {architecture}", spec.entry));
     }
-    // The assembler only informs of a wgmma that it had to serialise.
-    (log.contains("warning") || log.contains("Performance Loss")).then_some(log)
+    // The assembler only informs of a wgmma that it had to serialise. docs/install.md tells of the
+    // one kernel in which old ones do.
+    let is_known = spec.entry == "attend_to_latents" && nvrtc.version < (12, 4);
+    (log.contains("warning") || (log.contains("Performance Loss") && !is_known)).then_some(log)
 }
 
 pub fn compile_for_each_target(specs: impl Fn(Target) -> Vec<Spec> + Sync) {
