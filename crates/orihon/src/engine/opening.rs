@@ -175,12 +175,15 @@ impl ModelBuilder {
             return tracing::info!("opened {name} ({family}) on {device}");
         }
         tracing::info!(
-            "opened {name} ({family}, {}) on {device}; context {context} tokens, {kv_type} \
-             cache for up to {cache_tokens}",
+            "opened {name} ({family}, {}) on {device}; a context of {context} tokens, and \
+             {kv_type} cache for up to {cache_tokens} tokens",
             Bytes(info.weight_bytes),
         );
         if context < wanted_context {
-            tracing::warn!("{name} has room for a context of {context} here, not {wanted_context}");
+            tracing::warn!(
+                "{name} has room for a context of {context} tokens, not {wanted_context}: more \
+                 memory or a smaller type of cache would raise it"
+            );
         }
     }
 }
