@@ -1,7 +1,7 @@
 //! The adapters that wgpu finds, and what each can do.
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use wgpu::CooperativeScalarType::{F16, F32};
 use wgpu::{Backend, Backends, DeviceType, Features, Limits};
@@ -52,8 +52,9 @@ pub struct Matrices {
     pub teams: usize,
 }
 
-/// The best first: discrete GPUs, then integrated ones, and software last.
-pub fn adapters() -> Vec<Adapter> {
+/// Never dropped. That would unload the drivers, and NVIDIA's leave destructors behind that crash
+/// any thread which used them when it ends.
+static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     let mut descriptor = wgpu::InstanceDescriptor {
         backends: Backends::PRIMARY,
         flags: wgpu::InstanceFlags::empty(),
@@ -61,8 +62,12 @@ pub fn adapters() -> Vec<Adapter> {
     };
     // The older compiler refuses barriers that it cannot prove to be uniform.
     descriptor.backend_options.dx12.shader_compiler = wgpu::Dx12Compiler::default_dynamic_dxc();
-    let instance = wgpu::Instance::new(descriptor);
-    let mut found = pollster::block_on(instance.enumerate_adapters(Backends::PRIMARY));
+    wgpu::Instance::new(descriptor)
+});
+
+/// The best first: discrete GPUs, then integrated ones, and software last.
+pub fn adapters() -> Vec<Adapter> {
+    let mut found = pollster::block_on(INSTANCE.enumerate_adapters(Backends::PRIMARY));
     found.sort_by_cached_key(|adapter| {
         let info = adapter.get_info();
         let kind = match info.device_type {

@@ -13,7 +13,7 @@ pub use adapters::{Abilities, Adapter, NO_MATRICES, adapters, may_have_hardware}
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ErrorFilter, MapMode, SubmissionIndex};
 
 use crate::bytes::Bytes;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Drivers reset a GPU that hangs long before this.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -49,7 +49,11 @@ impl Gpu {
         let outcome = catch_unwind(AssertUnwindSafe(work));
         let popped = scopes.into_iter().rev().map(|scope| pollster::block_on(scope.pop()));
         let first = popped.fold(None, Option::or);
-        if first.is_some() || outcome.is_err() {
+        let has_failed = match &outcome {
+            Ok(result) => result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Device),
+            Err(_) => true,
+        };
+        if first.is_some() || has_failed {
             // A loss is announced only in a poll, and until then shows as other errors.
             _ = catch_unwind(AssertUnwindSafe(|| self.device.poll(waiting_for(None))));
             // Another thread's poll may be the one, and it frees all buffers before it calls back.
@@ -166,7 +170,7 @@ impl Gpu {
         })?;
         self.wait(after)?;
         // Another thread's poll may be the one that calls back.
-        mapped.recv_timeout(PATIENCE).map_err(failure)?.map_err(failure)
+        self.guard(|| mapped.recv_timeout(PATIENCE).map_err(failure)?.map_err(failure))
     }
 
     fn wait(&self, submission: SubmissionIndex) -> Result<()> {
