@@ -49,7 +49,18 @@ pub struct GeneratorOptions {
     pub loading: LoadOptions,
 }
 
-/// For work on a single device.
+/// For models, or some of their layers, on a single device.
+#[derive(Args)]
+pub struct SingleDeviceOptions {
+    #[command(flatten)]
+    pub hardware: DeviceOptions,
+    #[command(flatten)]
+    compute: ComputeOptions,
+    #[command(flatten)]
+    formats: FormatOptions,
+}
+
+/// For other work on a single device.
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceOptions {
@@ -62,7 +73,7 @@ pub struct DeviceOptions {
 
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
-pub struct ComputeOptions {
+struct ComputeOptions {
     /// The most memory for weights, buffers and cache, such as 600MiB or 8GB [default: what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory_limit: Option<usize>,
@@ -106,8 +117,7 @@ pub struct SwarmOptions {
 
 impl LoadOptions {
     pub fn settings(&self) -> ModelSettings {
-        let own = ModelSettings { max_context: self.max_context, ..self.compute.settings() };
-        own.or(&self.formats.settings())
+        ModelSettings { max_context: self.max_context, ..self.compute.settings(&self.formats) }
     }
 
     pub fn engine(&self) -> EngineBuilder {
@@ -123,7 +133,7 @@ impl LoadOptions {
     pub fn load_with(&self, source: &str, settings: &ModelSettings) -> Result<Model> {
         let model =
             self.compute.alone(settings.apply(builder(source)), self.devices(), self.threads);
-        Ok(self.swarm.swarm()?.into_iter().fold(model, ModelBuilder::swarm).load()?)
+        Ok(self.swarm.added_to(model)?.load()?)
     }
 
     /// A front computes nothing, so it opens no GPU.
@@ -153,12 +163,28 @@ impl GeneratorOptions {
     }
 }
 
-impl ComputeOptions {
-    pub fn settings(&self) -> ModelSettings {
-        ModelSettings { deterministic: Some(self.deterministic), ..ModelSettings::default() }
+impl SingleDeviceOptions {
+    pub fn engine(&self) -> EngineBuilder {
+        self.compute.engine([self.hardware.device], self.hardware.threads)
     }
 
-    pub fn engine(
+    /// For an engine that several share.
+    pub fn model(&self, source: &str) -> ModelBuilder {
+        self.compute.settings(&self.formats).apply(builder(source))
+    }
+
+    /// With an engine of its own.
+    pub fn alone(&self, source: &str) -> ModelBuilder {
+        self.compute.alone(self.model(source), [self.hardware.device], self.hardware.threads)
+    }
+}
+
+impl ComputeOptions {
+    fn settings(&self, formats: &FormatOptions) -> ModelSettings {
+        ModelSettings { deterministic: Some(self.deterministic), ..formats.settings() }
+    }
+
+    fn engine(
         &self,
         devices: impl IntoIterator<Item = Device>,
         threads: Option<NonZeroUsize>,
@@ -170,7 +196,7 @@ impl ComputeOptions {
     }
 
     /// Gives `model` an engine of its own.
-    pub fn alone(
+    fn alone(
         &self,
         model: ModelBuilder,
         devices: impl IntoIterator<Item = Device>,
@@ -202,6 +228,10 @@ impl FormatOptions {
 impl SwarmOptions {
     pub fn is_given(&self) -> bool {
         self.swarm_key.is_some()
+    }
+
+    pub fn added_to(&self, model: ModelBuilder) -> Result<ModelBuilder> {
+        Ok(self.swarm()?.into_iter().fold(model, ModelBuilder::swarm))
     }
 
     pub fn swarm(&self) -> Result<Option<Swarm>> {

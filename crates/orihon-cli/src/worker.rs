@@ -5,10 +5,8 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use orihon::ModelBuilder;
 
-use crate::download::builder;
-use crate::options::{ComputeOptions, DeviceOptions, FormatOptions, MODEL_HELP, SwarmOptions};
+use crate::options::{MODEL_HELP, SingleDeviceOptions, SwarmOptions};
 
 #[derive(Args)]
 #[command(mut_arg("swarm_key", |key| key.required(true)))]
@@ -28,11 +26,7 @@ pub struct Worker {
     #[command(flatten)]
     swarm: SwarmOptions,
     #[command(flatten)]
-    hardware: DeviceOptions,
-    #[command(flatten)]
-    compute: ComputeOptions,
-    #[command(flatten)]
-    formats: FormatOptions,
+    loading: SingleDeviceOptions,
 }
 
 #[derive(Clone)]
@@ -53,10 +47,7 @@ impl Worker {
             (self.host.as_str(), self.port).to_socket_addrs().ok().and_then(|mut all| all.next());
         let address =
             address.with_context(|| format!("{} is no address of this machine", self.host))?;
-        let model =
-            self.compute.settings().or(&self.formats.settings()).apply(builder(&self.model));
-        let model = self.compute.alone(model, [self.hardware.device], self.hardware.threads);
-        let model = self.swarm.swarm()?.into_iter().fold(model, ModelBuilder::swarm);
+        let model = self.swarm.added_to(self.loading.alone(&self.model))?;
         let worker = orihon::Worker::start(model, self.layers.0, address)?;
         tracing::info!("serving layers {:?} on {}", worker.layers(), worker.address());
         Err(worker.wait().into())

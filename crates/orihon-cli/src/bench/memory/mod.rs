@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{count_from, refuse_unused};
-use crate::options::{ComputeOptions, DeviceOptions, FormatOptions, HOST_MEMORY_HELP, MODEL_HELP};
+use crate::options::{HOST_MEMORY_HELP, MODEL_HELP, SingleDeviceOptions};
 use crate::terminal::{note, print};
 use crate::units::parse_size;
 use setup::Setup;
@@ -53,11 +53,7 @@ pub struct MemoryBench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    hardware: DeviceOptions,
-    #[command(flatten)]
-    compute: ComputeOptions,
-    #[command(flatten)]
-    formats: FormatOptions,
+    loading: SingleDeviceOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

@@ -16,7 +16,7 @@ pub struct Pages {
 }
 
 pub fn measure(setup: &Setup) -> Result<Pages> {
-    let pool = Pool::new(setup.bench.hardware.device, 0)?;
+    let pool = Pool::new(setup.bench.loading.hardware.device, 0)?;
     let page_bytes = pool.smallest_page_bytes().max(PAGE_BYTES);
     let (commit, release) = internal::time_pages(pool.device(), page_bytes)?;
     Ok(Pages { page_bytes, commit_microseconds: commit, release_microseconds: release })

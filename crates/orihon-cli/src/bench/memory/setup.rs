@@ -8,7 +8,6 @@ use orihon::{EngineBuilder, Model, ModelBuilder, internal};
 
 use super::MemoryBench;
 use crate::bench::workload::Lengths;
-use crate::download::builder;
 
 /// A GPU's smallest page, and the least by which a cache grows on any device.
 pub const PAGE_BYTES: usize = 2 << 20;
@@ -35,11 +34,11 @@ pub struct Setup<'a> {
 
 impl<'a> Setup<'a> {
     pub fn new(bench: &'a MemoryBench) -> Result<Self> {
-        let engine = bench.engine().build()?;
+        let engine = bench.loading.engine().build()?;
         let device = engine.open(Model::builder(CPU_MODEL))?.info().device().to_owned();
         let usual = if device.starts_with("CPU") { CPU_MODEL } else { GPU_MODEL };
         let source = bench.model.as_deref().unwrap_or(usual).to_owned();
-        let checkpoint = || bench.model(&source);
+        let checkpoint = || bench.loading.model(&source);
         // This downloads what is missing, which `describe` does not.
         engine.open(checkpoint())?;
         let description = internal::describe(&checkpoint())?;
@@ -68,7 +67,7 @@ impl<'a> Setup<'a> {
     }
 
     pub fn engine(&self) -> EngineBuilder {
-        let engine = self.bench.engine();
+        let engine = self.bench.loading.engine();
         self.bench.host_memory.into_iter().fold(engine, EngineBuilder::host_memory)
     }
 
@@ -88,7 +87,7 @@ impl<'a> Setup<'a> {
             None => self.source.clone(),
         };
         let context = self.prompts.end() + self.outputs.end();
-        self.bench.model(&source).max_context(context)
+        self.bench.loading.model(&source).max_context(context)
     }
 
     /// Each row starts anew, so that its work does not depend on which others are run.
@@ -107,16 +106,6 @@ impl<'a> Setup<'a> {
     /// A cache that the largest of these bursts fills to four fifths.
     pub fn cache_bytes(&self, bursts: &[Vec<Lengths>]) -> usize {
         bursts.iter().map(|burst| tokens(burst)).max().unwrap_or(0) * 5 / 4 * self.token_bytes
-    }
-}
-
-impl MemoryBench {
-    fn engine(&self) -> EngineBuilder {
-        self.compute.engine([self.hardware.device], self.hardware.threads)
-    }
-
-    fn model(&self, source: &str) -> ModelBuilder {
-        self.compute.settings().or(&self.formats.settings()).apply(builder(source))
     }
 }
 
