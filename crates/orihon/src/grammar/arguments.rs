@@ -96,16 +96,18 @@ fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
     )
 }
 
-fn alternatives(schema: &Value) -> Option<(&'static str, &Vec<Value>)> {
-    ["anyOf", "oneOf"].into_iter().find_map(|key| Some((key, schema[key].as_array()?)))
-}
-
-/// A keyword that each of a schema's alternatives would have to keep to as well.
-fn narrowing(schema: &Value, options: &[Value]) -> Option<&'static str> {
+/// A keyword that each of the alternatives under `listing` would have to keep to as well.
+fn narrowing(schema: &Value, listing: &str, options: &[Value]) -> Option<&'static str> {
     let is_typed =
         |own: &Value| ["type", "const", "enum", "$ref"].iter().any(|k| own.get(k).is_some());
+    let lists = ["anyOf", "oneOf", "const", "enum"].into_iter().filter(|key| *key != listing);
     let kind = (!options.iter().all(is_typed)).then_some("type");
-    ENFORCED.into_iter().chain(BOUNDS).chain(kind).find(|key| schema.get(key).is_some())
+    ENFORCED
+        .into_iter()
+        .chain(BOUNDS)
+        .chain(lists)
+        .chain(kind)
+        .find(|key| schema.get(key).is_some())
 }
 
 fn constants(schema: &Value) -> Option<Vec<&Value>> {
@@ -113,7 +115,7 @@ fn constants(schema: &Value) -> Option<Vec<&Value>> {
     schema.get("const").map(|only| vec![only]).or(listed.map(|values| values.iter().collect()))
 }
 
-impl Writer<'_, '_> {
+impl<'a> Writer<'a, '_> {
     fn unenforced(&self, what: &str) -> Result<()> {
         let Signature { name, strict, .. } = self.tool;
         require!(
@@ -124,16 +126,29 @@ impl Writer<'_, '_> {
     }
 
     fn check(&self, schema: &Value) -> Result<()> {
+        if schema["$ref"].is_string() && self.tool.referent(schema).is_none() {
+            self.unenforced(&format!("the $ref {}", schema["$ref"]))?;
+        }
         UNENFORCED
             .iter()
             .filter(|key| schema.get(key).is_some())
             .try_for_each(|key| self.unenforced(key))
     }
 
-    /// None also if the keywords beside them would be lost.
-    fn plain_alternatives<'s>(&self, schema: &'s Value) -> Result<Option<&'s Vec<Value>>> {
-        let Some((key, options)) = alternatives(schema) else { return Ok(None) };
-        match narrowing(schema, options) {
+    /// For a schema whose alternatives are not looked at.
+    fn check_alone(&self, schema: &Value) -> Result<()> {
+        self.check(schema)?;
+        self.tool.alternatives(schema).map_or(Ok(()), |(key, _)| self.unenforced(key))
+    }
+
+    /// Checks it too. None also if the keywords beside them would be lost.
+    fn plain_alternatives<'s>(&self, schema: &'s Value) -> Result<Option<&'s [Value]>>
+    where
+        'a: 's,
+    {
+        self.check(schema)?;
+        let Some((key, options)) = self.tool.alternatives(schema) else { return Ok(None) };
+        match narrowing(schema, key, options) {
             Some(other) => self.unenforced(&format!("{key} beside {other}")).map(|()| None),
             None => Ok(Some(options)),
         }
@@ -163,7 +178,7 @@ impl Writer<'_, '_> {
             let options = texts.map(|text| self.lark.literal(&[text, end].concat()));
             return Ok(format!("({})", Vec::from_iter(options).join(" | ")));
         }
-        self.check(schema)?;
+        self.check_alone(schema)?;
         let (least, most) =
             (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
         let mut text = format!(
@@ -180,17 +195,18 @@ impl Writer<'_, '_> {
 
     fn tags(&mut self) -> Result<String> {
         let object = self.tool.object();
-        self.check(object)?;
-        alternatives(object).map_or(Ok(()), |(key, _)| self.unenforced(key))?;
+        self.plain_alternatives(&self.tool.parameters)?;
+        self.check_alone(object)?;
         let Some(properties) = properties(object) else {
             let value = self.bare(&Value::Null, END_OF_TAG)?;
             return Ok(format!(r#"("<parameter=" /[^>\n]+>\n/ {value})*"#));
         };
         let mut tags = String::new();
         for (key, schema, is_required) in properties {
-            self.plain_alternatives(schema)?;
-            let mut values = Vec::new();
-            for option in self.tool.options(schema) {
+            let (mut replaced, mut values) = (Vec::new(), Vec::new());
+            let options = self.tool.options(schema, |outer| replaced.push(outer));
+            replaced.iter().try_for_each(|outer| self.plain_alternatives(outer).map(drop))?;
+            for option in options {
                 values.push(match is_bare_string(&option) {
                     true => self.bare(&option, END_OF_TAG)?,
                     false => format!("{} {}", self.json(&option)?, self.lark.literal(END_OF_TAG)),
@@ -204,6 +220,7 @@ impl Writer<'_, '_> {
     }
 
     fn marked(&mut self, schema: &Value, quote: &'static str) -> Result<String> {
+        let listed = self.plain_alternatives(schema)?;
         if let Some((name, referent)) = schema["$ref"].as_str().zip(self.tool.referent(schema)) {
             if let Some(rule) = self.references.get(name) {
                 return Ok(rule.clone());
@@ -214,8 +231,6 @@ impl Writer<'_, '_> {
             self.lark.define(&rule, &body);
             return Ok(rule);
         }
-        self.check(schema)?;
-        let listed = self.plain_alternatives(schema)?;
         let options: Result<Vec<String>> = match (constants(schema), listed, &schema["type"]) {
             (Some(values), ..) => Ok(values
                 .iter()

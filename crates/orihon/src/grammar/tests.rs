@@ -399,6 +399,22 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
             let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
             assert!(refusal.contains(keyword), "{format}: {refusal}");
         }
+        let (short, either) =
+            (json!({"minLength": 2}), json!([{"type": "string"}, {"type": "null"}]));
+        let narrowed = json!({"type": "string", "oneOf": [short]});
+        let defs = json!({"narrowed": narrowed, "text": {"type": "string"}});
+        for (cause, hidden) in [
+            ("oneOf beside type", json!({"$ref": "#/$defs/narrowed"})),
+            ("oneOf beside type", json!({"anyOf": [{"type": "null"}, narrowed]})),
+            ("$ref beside maxLength", json!({"$ref": "#/$defs/text", "maxLength": 1})),
+            ("anyOf beside enum", json!({"anyOf": either, "enum": ["x"]})),
+            ("has not,", json!({"anyOf": either, "not": {"const": "x"}})),
+            ("absent", json!({"$ref": "#/$defs/absent"})),
+        ] {
+            let refused = json!({"properties": {"a": hidden}, "$defs": defs});
+            let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
+            assert!(refusal.contains(cause), "{format}: {refusal}");
+        }
         let doubling =
             (0..60).fold(json!({}), |items, _| json!({"type": ["array", "array"], "items": items}));
         let doubling = json!({"properties": {"a": doubling}});

@@ -201,19 +201,25 @@ impl Signature {
         listed.chain([&schema["type"]]).filter_map(Value::as_str).collect()
     }
 
-    /// Schemas of one type at most, of which a value that fits `part` fits one.
-    pub fn options(&self, part: &Value) -> Vec<Value> {
+    /// The schemas of which a value that fits `part` fits one, and the keyword that names them.
+    pub fn alternatives<'a>(&'a self, part: &'a Value) -> Option<(&'static str, &'a [Value])> {
+        let listed = |key| Some((key, &part[key].as_array().filter(|list| !list.is_empty())?[..]));
+        let referent = self.referent(part).map(|only| ("$ref", std::slice::from_ref(only)));
+        referent.or_else(|| listed("anyOf")).or_else(|| listed("oneOf"))
+    }
+
+    /// Schemas of one type at most, of which a value that fits `part` fits one. `replaced` gets each
+    /// schema whose alternatives stand in for it, since its other keywords are lost.
+    pub fn options(&self, part: &Value, mut replaced: impl FnMut(Value)) -> Vec<Value> {
         let (mut closed, mut options, mut opened) = (vec![part.clone()], Vec::new(), 0);
         while let Some(part) = closed.pop() {
-            let listed = part["anyOf"]
-                .as_array()
-                .or(part["oneOf"].as_array())
-                .filter(|list| !list.is_empty());
             let kinds = Self::kinds(&part);
-            match (self.referent(&part), listed) {
+            match self.alternatives(&part) {
                 _ if opened == MAX_OPENED => options.push(part),
-                (Some(referent), _) => closed.push(referent.clone()),
-                (_, Some(listed)) => closed.extend(listed.iter().cloned()),
+                Some((_, listed)) => {
+                    closed.extend_from_slice(listed);
+                    replaced(part);
+                }
                 _ if part["type"].is_array() && (1..=MAX_OPENED).contains(&kinds.len()) => {
                     closed.extend(kinds.into_iter().map(|kind| {
                         let mut own = part.clone();

@@ -89,7 +89,7 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
         tape.eat("\n").await;
         tell(tape, format!("{separator}{}: ", quoted(&key)));
         separator = ", ";
-        let options = tool.map(|tool| tool.options(&tool.object()["properties"][&key]));
+        let options = tool.map(|tool| tool.options(&tool.object()["properties"][&key], drop));
         let options = options.unwrap_or_else(|| vec![Value::Null]);
         if options.iter().all(is_bare_string) {
             if !bare_string(tape, &END_OF_TAG).await {
