@@ -170,7 +170,9 @@ impl Gpu {
         })?;
         self.wait(after)?;
         // Another thread's poll may be the one that calls back.
-        self.guard(|| mapped.recv_timeout(PATIENCE).map_err(failure)?.map_err(failure))
+        let outcome = mapped.recv_timeout(PATIENCE).map_err(failure);
+        // The guard tells whether a lost device is the cause.
+        outcome.and_then(|own| own.map_err(failure)).or_else(|error| self.guard(|| Err(error)))
     }
 
     fn wait(&self, submission: SubmissionIndex) -> Result<()> {
