@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use futures_core::Stream;
 
 use super::driver::{self, Updates};
+use super::model::Admitted;
 use super::telling::{News, Telling};
 use super::{Event, FinishReason, Model, Request, Summary, Token};
 use crate::ops::Picked;
@@ -28,7 +29,6 @@ pub struct Answer {
     updates: Option<Updates>,
     model: Model,
     prompt: Arc<[u32]>,
-    /// What it means that the job has all its tokens.
     limit: FinishReason,
     ready: VecDeque<Result<Event>>,
     prompt_text: Detokenizer,
@@ -45,20 +45,20 @@ impl Answer {
     pub(super) fn new(
         model: &Model,
         request: &Request,
-        (prompt, limit): (Arc<[u32]>, FinishReason),
-        (updates, telling): (Updates, Telling),
+        Admitted { job, expected, limit }: &Admitted,
+        updates: Updates,
         started: Instant,
     ) -> Self {
-        let first = Picked { token: prompt[0], logprob: None, top: Vec::new() };
+        let first = Picked { token: job.prompt[0], logprob: None, top: Vec::new() };
         let mut answer = Self {
             updates: Some(updates),
             model: model.clone(),
-            prompt,
-            limit,
+            prompt: job.prompt.clone(),
+            limit: limit.clone(),
             ready: VecDeque::new(),
             prompt_text: Detokenizer::new(model.tokenizer().clone(), true),
             prompt_tokens_told: 0,
-            telling,
+            telling: Telling::new(model, request, expected.as_ref()),
             generated_tokens: 0,
             guessed_tokens: 0,
             reasoning_tokens: 0,

@@ -8,7 +8,6 @@ use std::time::Instant;
 use super::driver::Seat;
 use super::placing::Outage;
 use super::request::within;
-use super::telling::Telling;
 use super::{Answer, FinishReason, ModelBuilder, ModelInfo, ModelMemory, Request, Task};
 use crate::checkpoint::{GenerationDefaults, Sentences};
 use crate::error::require;
@@ -42,6 +41,14 @@ pub(super) struct Loaded {
     pub seat: Seat,
     pub outage: Option<Outage>,
     pub _pins: Vec<Charge>,
+}
+
+/// A request that has been checked and tokenized. All its choices share it.
+pub(super) struct Admitted {
+    pub job: Job,
+    pub expected: Option<Expected>,
+    /// What it means that the job has all its tokens.
+    pub limit: FinishReason,
 }
 
 impl Model {
@@ -112,7 +119,8 @@ impl Model {
     /// first is the one that [`generate`](Self::generate) gives.
     pub fn generate_choices(&self, request: &Request, choices: usize) -> Result<Vec<Answer>> {
         within("the number of choices (n)", [choices], 1..=MAX_CHOICES)?;
-        let (job, expected, limit) = self.job(request)?;
+        let admitted = self.admit(request)?;
+        let Admitted { job, expected, .. } = &admitted;
         let start = self.0.grammars.start(&Demands {
             constraint: request.constraint.as_ref(),
             expected: expected.as_ref(),
@@ -128,16 +136,7 @@ impl Model {
         };
         let started = Instant::now();
         let updates = self.0.seat.submit((0..choices).map(choice))?;
-        let answer = |updates| {
-            let telling = Telling::new(self, request, expected.as_ref());
-            Answer::new(
-                self,
-                request,
-                (job.prompt.clone(), limit.clone()),
-                (updates, telling),
-                started,
-            )
-        };
+        let answer = |updates| Answer::new(self, request, &admitted, updates, started);
         Ok(updates.into_iter().map(answer).collect())
     }
 
@@ -174,7 +173,7 @@ impl Model {
         if is_unset { &self.0.defaults.stop } else { &request.stop }
     }
 
-    fn job(&self, request: &Request) -> Result<(Job, Option<Expected>, FinishReason)> {
+    fn admit(&self, request: &Request) -> Result<Admitted> {
         self.require_task(Task::Generate)?;
         request.check()?;
         self.check_tokens("logit_bias", request.logit_bias.iter().map(|(token, _)| *token))?;
@@ -204,7 +203,7 @@ impl Model {
         };
         // Decided now, since the context follows the memory.
         let limit = if wanted < room { FinishReason::MaxTokens } else { FinishReason::ContextFull };
-        Ok((job, expected, limit))
+        Ok(Admitted { job, expected, limit })
     }
 
     fn room_after(&self, prompt: usize, needed: usize) -> Result<usize> {
