@@ -19,7 +19,7 @@ pub use crate::{
     device::host::bound_spare_heap,
     engine::inspect::{Description, describe, pull},
     engine::{
-        Activity, MAX_TEXT_BYTES, activity, context_ceiling, default_temperature, simulate_fault,
-        wake_if_room,
+        Activity, MAX_TEXT_BYTES, activity, asleep, context_ceiling, default_temperature,
+        simulate_fault, wake_if_room,
     },
 };

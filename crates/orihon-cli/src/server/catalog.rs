@@ -62,13 +62,20 @@ impl Catalog {
         let cannot_load = |name: &str| format!("cannot load {name}");
         let opened =
             offers.iter().map(|offer| offer.open(self).with_context(|| cannot_load(&offer.name)));
-        for served in opened.collect::<anyhow::Result<Vec<_>>>()? {
-            // Workers may come at any time.
-            if self.rules.swarm.is_none()
-                && !internal::wake_if_room(&served.model)
-                    .with_context(|| cannot_load(&served.name))?
-            {
-                tracing::info!("{} does not fit yet, and sleeps until it is used", served.name);
+        let opened = opened.collect::<anyhow::Result<Vec<_>>>()?;
+        // Workers may come at any time.
+        if self.rules.swarm.is_some() {
+            return Ok(());
+        }
+        for (offer, Served { name, model, .. }) in
+            offers.iter().zip(opened.into_iter().map(Arc::as_ref))
+        {
+            let woken = match offer.settings.pinned {
+                Some(true) => model.wake().map(|()| true),
+                _ => internal::wake_if_room(model),
+            };
+            if !woken.with_context(|| cannot_load(name))? {
+                tracing::info!("{name} does not fit yet, and sleeps until it is used");
             }
         }
         Ok(())

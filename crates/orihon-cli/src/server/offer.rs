@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use orihon::{Model, ModelBuilder};
+use orihon::{Model, ModelBuilder, internal};
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::metrics::Meters;
@@ -51,7 +51,7 @@ impl Offer {
         self.served.get()
     }
 
-    /// Blocks the first time, while the checkpoint is fetched and checked.
+    /// Blocks the first time, while the checkpoint is fetched and checked. It loads no weights.
     pub fn open(&self, catalog: &Catalog) -> orihon::Result<&Arc<Served>> {
         if let Some(served) = self.served() {
             return Ok(served);
@@ -62,7 +62,7 @@ impl Offer {
         let builder = catalog.rules.swarm.clone().into_iter().fold(builder, ModelBuilder::swarm);
         let served = Served {
             name: self.name.clone(),
-            model: catalog.engine.open(builder)?,
+            model: catalog.engine.open(internal::asleep(builder))?,
             max_tokens: self.settings.max_tokens.map(NonZeroUsize::get),
             heartbeat,
             cut_off: catalog.cut_off.clone(),

@@ -143,6 +143,14 @@ fn a_pinned_model_gets_its_room_first_and_never_sleeps() {
 }
 
 #[test]
+fn a_bad_path_is_seen_before_a_pinned_model_loads() {
+    let text = "[models.a]\nsource = '.'\npinned = true\n[models.b]\nsource = './absent'";
+    let (_folder, option) = config(text);
+    let log = fails(serve(&[&option]).env("ORIHON_LOG", "info"), "cannot load b").stderr;
+    assert!(log.contains("opened a") && !log.contains("is awake"), "{log}");
+}
+
+#[test]
 fn a_model_is_not_pinned_at_the_cost_of_another() {
     let (server, _copies) = crowded();
     server.manage("unload", "b").json();

@@ -31,6 +31,7 @@ pub struct ModelBuilder {
     pub(super) cache_floor: usize,
     pub(super) cache_cap: usize,
     pub(super) pinned: bool,
+    pub(super) starts_asleep: bool,
     pub(super) deterministic: bool,
     pub(super) offline: bool,
     pub(super) defaults: GenerationDefaults,
@@ -56,6 +57,7 @@ impl ModelBuilder {
             cache_floor: 0,
             cache_cap: usize::MAX,
             pinned: false,
+            starts_asleep: false,
             deterministic: false,
             offline: false,
             defaults: GenerationDefaults::default(),
@@ -217,6 +219,11 @@ impl ModelBuilder {
 /// As [`ModelBuilder::max_context`], for a model of any context: a shorter one stays as it is.
 pub fn context_ceiling(model: ModelBuilder, tokens: usize) -> ModelBuilder {
     ModelBuilder { context_ceiling: Some(tokens), ..model }
+}
+
+/// Even a pinned model is only checked when it is opened. The caller wakes it.
+pub fn asleep(model: ModelBuilder) -> ModelBuilder {
+    ModelBuilder { starts_asleep: true, ..model }
 }
 
 impl fmt::Debug for ModelBuilder {

@@ -26,7 +26,7 @@ mod usage;
 mod worker;
 
 pub use answer::Answer;
-pub use builder::{ModelBuilder, context_ceiling};
+pub use builder::{ModelBuilder, asleep, context_ceiling};
 pub use event::{Event, FinishReason, Summary, Token};
 pub use formats::{KvType, Quantization};
 pub use handle::{Engine, EngineBuilder, simulate_fault};

@@ -105,7 +105,7 @@ impl ModelBuilder {
             tracing::info!("{name}: where a request says nothing, the model sets {settings}");
         }
         // A front's workers may come later.
-        if pinned && !self.is_front() {
+        if pinned && !self.starts_asleep && !self.is_front() {
             seat.wake()?;
         }
         let stop_tokens = (0..vocabulary as u32).filter(|&id| tokenizer.is_stop(id)).collect();
