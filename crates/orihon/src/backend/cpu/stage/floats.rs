@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::prepared::{Job, Sums};
 use super::simd::{LANES, Portable, Simd, Stored};
-use super::tile::{self, MAX_ROWS, Operand, Product, UNROLL, Upcoming};
+use super::tile::{self, MAX_ROWS, Operand, Panel, Product, UNROLL, Upcoming};
 
 /// Up to this size, a strip of panels is fetched while the one before it is read.
 const SHORT_BYTES: usize = 64 << 10;
@@ -62,6 +62,23 @@ impl<E: Copy> Upcoming for Strided<E> {
     }
 }
 
+/// A little ahead in one panel, and past its end in the one that has its place in the next strip.
+#[derive(Clone, Copy)]
+struct Near<'a, E> {
+    panel: &'a Panel<E>,
+    /// The steps of the panels between the two.
+    skipped: usize,
+}
+
+impl<E: Copy> Upcoming for Near<'_, E> {
+    #[inline(always)]
+    fn fetch<S: Simd>(self, simd: S, step: usize) {
+        let step = step + S::PREFETCH_BYTES / size_of::<[E; LANES]>();
+        let skipped = if step < self.panel.len() { 0 } else { self.skipped };
+        self.panel.as_ptr().fetch(simd, step + skipped);
+    }
+}
+
 impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
     const WIDEST: usize = widest::<S>();
 
@@ -76,21 +93,33 @@ impl<S: Simd, E: Stored> Product<S> for Floats<'_, E> {
         let left = std::array::from_fn(|m| input.floats.row(rows.start + first_row + m));
         // Seen as multiples of one stride, the rows' addresses would be computed anew in each step.
         let left = std::hint::black_box(left);
-        let right = std::array::from_fn(|p| {
-            let bytes = panels[first_panel + p];
-            let panel = bytemuck::cast_slice::<_, [E; LANES]>(bytes);
-            // A fixed distance would run from a short panel into its neighbour, which is read too.
-            // The panels share out the next strip instead, since memory is fastest in one stream.
-            let upcoming = if bytes.len() <= SHORT_BYTES {
-                let strip = panels[first_panel].as_ptr().wrapping_add(panels.len() * bytes.len());
-                Strided { start: strip.cast::<[E; LANES]>().wrapping_add(p * UNROLL), stride: P }
-            } else {
-                Strided { start: panel.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES), stride: 1 }
-            };
-            Operand { panel, upcoming }
-        });
+        let panel = |p: usize| bytemuck::cast_slice::<_, [E; LANES]>(panels[first_panel + p]);
         let mut sums = [[simd.splat(0.0); P]; M];
-        tile::accumulate(simd, &mut sums, left, right);
+        // So few rows wait for memory, which a core with narrow vectors reads best in several streams.
+        if const { S::IS_NARROW && P > 1 } {
+            let right = std::array::from_fn(|p| {
+                let (panel, others) = (panel(p), panels.len() - 1);
+                Operand { panel, upcoming: Near { panel, skipped: others * panel.len() } }
+            });
+            tile::accumulate(simd, &mut sums, left, right);
+        } else {
+            let right = std::array::from_fn(|p| {
+                let (first, panel) = (panel(0).as_ptr(), panel(p));
+                // A fixed distance would run from a short panel into its neighbour, which is read
+                // too. The panels share out the next strip instead, as one stream.
+                let upcoming = if size_of_val(panel) <= SHORT_BYTES {
+                    let strip = first.wrapping_add(panels.len() * panel.len());
+                    Strided { start: strip.wrapping_add(p * UNROLL), stride: P }
+                } else {
+                    Strided {
+                        start: panel.as_ptr().wrapping_byte_add(S::PREFETCH_BYTES),
+                        stride: 1,
+                    }
+                };
+                Operand { panel, upcoming }
+            });
+            tile::accumulate(simd, &mut sums, left, right);
+        }
         for (stored, sums) in self.sums[first_row..][..M].iter_mut().zip(sums) {
             for (stored, sum) in stored[first_panel..][..P].iter_mut().zip(sums) {
                 *stored = simd.to_array(sum);
