@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::lark::Lark;
 use super::schema;
+use super::unenforced::{self, BOUNDS, constants, plain_alternatives};
 use crate::error::require;
 use crate::text::Signature;
 use crate::text::markup::{Arguments, is_bare_string};
@@ -15,39 +16,6 @@ use crate::{Error, Result};
 const END_OF_TAG: &str = "\n</parameter>\n";
 /// Each part of a schema that refers to another takes a copy of the whole.
 const MAX_COPIED_BYTES: usize = 16 << 20;
-const BOUNDS: [&str; 5] =
-    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-/// The other keywords that narrow a type, and are enforced.
-const ENFORCED: [&str; 8] = [
-    "items",
-    "maxItems",
-    "maxLength",
-    "minItems",
-    "minLength",
-    "pattern",
-    "properties",
-    "required",
-];
-/// Keywords that the grammars written here do not enforce.
-const UNENFORCED: [&str; 17] = [
-    "$dynamicRef",
-    "allOf",
-    "contains",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "format",
-    "if",
-    "maxProperties",
-    "minProperties",
-    "not",
-    "patternProperties",
-    "prefixItems",
-    "propertyNames",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-    "uniqueItems",
-];
 
 pub fn write(lark: &mut Lark, tool: &Signature, style: Arguments) -> Result<String> {
     let mut tool = tool.clone();
@@ -64,7 +32,8 @@ pub fn write(lark: &mut Lark, tool: &Signature, style: Arguments) -> Result<Stri
     {
         tool.parameters["additionalProperties"] = false.into();
     }
-    let mut writer = Writer { lark, tool: &tool, references: HashMap::new(), anything: None };
+    let mut writer =
+        Writer { lark, tool: &tool, references: HashMap::new(), anything: None, property: None };
     match style {
         Arguments::Json => {
             Ok(writer.lark.nest(schema::to_grammar(tool.parameters.clone(), tool.strict)))
@@ -81,6 +50,8 @@ struct Writer<'a, 'b> {
     references: HashMap<String, String>,
     /// The rule of a marked value that has no schema.
     anything: Option<String>,
+    /// The innermost one that is being written, for a refusal to name.
+    property: Option<String>,
 }
 
 /// Each with its schema, and whether it is required.
@@ -96,62 +67,26 @@ fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
     )
 }
 
-/// A keyword that each of the alternatives under `listing` would have to keep to as well.
-fn narrowing(schema: &Value, listing: &str, options: &[Value]) -> Option<&'static str> {
-    let is_typed =
-        |own: &Value| ["type", "const", "enum", "$ref"].iter().any(|k| own.get(k).is_some());
-    let lists = ["anyOf", "oneOf", "const", "enum"].into_iter().filter(|key| *key != listing);
-    let kind = (!options.iter().all(is_typed)).then_some("type");
-    ENFORCED
-        .into_iter()
-        .chain(BOUNDS)
-        .chain(lists)
-        .chain(kind)
-        .find(|key| schema.get(key).is_some())
-}
-
-fn constants(schema: &Value) -> Option<Vec<&Value>> {
-    let listed = schema["enum"].as_array().filter(|values| !values.is_empty());
-    schema.get("const").map(|only| vec![only]).or(listed.map(|values| values.iter().collect()))
-}
-
-impl<'a> Writer<'a, '_> {
-    fn unenforced(&self, what: &str) -> Result<()> {
-        let Signature { name, strict, .. } = self.tool;
-        require!(
-            !strict,
-            "the schema of the strict tool {name:?} has {what}, which this model's format of calls cannot enforce"
-        );
-        Ok(())
+impl Writer<'_, '_> {
+    fn refuse_if_strict(&self, lost: Option<String>) -> Result<()> {
+        let Some(what) = lost.filter(|_| self.tool.strict) else { return Ok(()) };
+        let place = self.property.as_ref().map_or("at its top".into(), |key| format!("in {key:?}"));
+        Err(Error::invalid(format!(
+            "the schema of the strict tool {:?} has {what} {place}, which this model's format of calls cannot enforce",
+            self.tool.name
+        )))
     }
 
     fn check(&self, schema: &Value) -> Result<()> {
-        if schema["$ref"].is_string() && self.tool.referent(schema).is_none() {
-            self.unenforced(&format!("the $ref {}", schema["$ref"]))?;
-        }
-        UNENFORCED
-            .iter()
-            .filter(|key| schema.get(key).is_some())
-            .try_for_each(|key| self.unenforced(key))
+        self.refuse_if_strict(unenforced::first(self.tool, schema))
     }
 
     /// For a schema whose alternatives are not looked at.
     fn check_alone(&self, schema: &Value) -> Result<()> {
         self.check(schema)?;
-        self.tool.alternatives(schema).map_or(Ok(()), |(key, _)| self.unenforced(key))
-    }
-
-    /// Checks it too. None also if the keywords beside them would be lost.
-    fn plain_alternatives<'s>(&self, schema: &'s Value) -> Result<Option<&'s [Value]>>
-    where
-        'a: 's,
-    {
-        self.check(schema)?;
-        let Some((key, options)) = self.tool.alternatives(schema) else { return Ok(None) };
-        match narrowing(schema, key, options) {
-            Some(other) => self.unenforced(&format!("{key} beside {other}")).map(|()| None),
-            None => Ok(Some(options)),
-        }
+        self.refuse_if_strict(
+            self.tool.alternatives(schema).map(|(key, _)| format!("a further `{key}`")),
+        )
     }
 
     fn json(&mut self, part: &Value) -> Result<String> {
@@ -173,12 +108,12 @@ impl<'a> Writer<'a, '_> {
 
     /// A string without quotes, and the `end` after it.
     fn bare(&mut self, schema: &Value, end: &str) -> Result<String> {
+        self.check_alone(schema)?;
         if let Some(values) = constants(schema) {
             let texts = values.iter().filter_map(|value| value.as_str());
             let options = texts.map(|text| self.lark.literal(&[text, end].concat()));
             return Ok(format!("({})", Vec::from_iter(options).join(" | ")));
         }
-        self.check_alone(schema)?;
         let (least, most) =
             (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
         let mut text = format!(
@@ -195,7 +130,7 @@ impl<'a> Writer<'a, '_> {
 
     fn tags(&mut self) -> Result<String> {
         let object = self.tool.object();
-        self.plain_alternatives(&self.tool.parameters)?;
+        self.check(&self.tool.parameters)?;
         self.check_alone(object)?;
         let Some(properties) = properties(object) else {
             let value = self.bare(&Value::Null, END_OF_TAG)?;
@@ -203,9 +138,10 @@ impl<'a> Writer<'a, '_> {
         };
         let mut tags = String::new();
         for (key, schema, is_required) in properties {
+            self.property = Some(key.clone());
             let (mut replaced, mut values) = (Vec::new(), Vec::new());
             let options = self.tool.options(schema, |outer| replaced.push(outer));
-            replaced.iter().try_for_each(|outer| self.plain_alternatives(outer).map(drop))?;
+            replaced.iter().try_for_each(|outer| self.check(outer))?;
             for option in options {
                 values.push(match is_bare_string(&option) {
                     true => self.bare(&option, END_OF_TAG)?,
@@ -220,7 +156,7 @@ impl<'a> Writer<'a, '_> {
     }
 
     fn marked(&mut self, schema: &Value, quote: &'static str) -> Result<String> {
-        let listed = self.plain_alternatives(schema)?;
+        self.check(schema)?;
         if let Some((name, referent)) = schema["$ref"].as_str().zip(self.tool.referent(schema)) {
             if let Some(rule) = self.references.get(name) {
                 return Ok(rule.clone());
@@ -231,6 +167,7 @@ impl<'a> Writer<'a, '_> {
             self.lark.define(&rule, &body);
             return Ok(rule);
         }
+        let listed = plain_alternatives(self.tool, schema);
         let options: Result<Vec<String>> = match (constants(schema), listed, &schema["type"]) {
             (Some(values), ..) => Ok(values
                 .iter()
@@ -286,10 +223,11 @@ impl<'a> Writer<'a, '_> {
         // What may come at the start, and what after a field.
         let (mut first, mut later) = (self.lark.rule(""), self.lark.rule(""));
         for (key, own, is_required) in properties.into_iter().rev() {
-            if key.contains([':', '<', '}']) {
-                self.unenforced(&format!("the key {key:?}"))?;
-            }
+            let outer = self.property.replace(key.clone());
+            let has_mark = key.contains([':', '<', '}']);
+            self.refuse_if_strict(has_mark.then(|| "one of `:<}`".into()))?;
             let value = self.marked(own, quote)?;
+            self.property = outer;
             let field = format!("{} {value} {later}", self.lark.literal(&format!("{key}:")));
             let or =
                 |skipped: &str| if is_required { String::new() } else { format!(" | {skipped}") };

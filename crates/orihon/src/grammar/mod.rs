@@ -13,6 +13,7 @@ mod lexicon;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod unenforced;
 
 use std::sync::{Arc, OnceLock};
 use std::thread;

@@ -404,16 +404,35 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
         let narrowed = json!({"type": "string", "oneOf": [short]});
         let defs = json!({"narrowed": narrowed, "text": {"type": "string"}});
         for (cause, hidden) in [
-            ("oneOf beside type", json!({"$ref": "#/$defs/narrowed"})),
-            ("oneOf beside type", json!({"anyOf": [{"type": "null"}, narrowed]})),
-            ("$ref beside maxLength", json!({"$ref": "#/$defs/text", "maxLength": 1})),
-            ("anyOf beside enum", json!({"anyOf": either, "enum": ["x"]})),
-            ("has not,", json!({"anyOf": either, "not": {"const": "x"}})),
-            ("absent", json!({"$ref": "#/$defs/absent"})),
+            ("`oneOf` beside `type`", json!({"$ref": "#/$defs/narrowed"})),
+            ("`oneOf` beside `type`", json!({"anyOf": [{"type": "null"}, narrowed]})),
+            ("`anyOf` beside `type`", json!({"anyOf": either, "type": "string"})),
+            ("`$ref` beside `maxLength`", json!({"$ref": "#/$defs/text", "maxLength": 1})),
+            ("`anyOf` beside `enum`", json!({"anyOf": either, "enum": ["x"]})),
+            ("`enum` beside `maxLength`", json!({"enum": ["long", "x"], "maxLength": 1})),
+            ("`not`", json!({"anyOf": either, "not": {"const": "x"}})),
+            ("`not`", json!({"enum": ["x", "y"], "not": {"const": "x"}})),
+            ("/absent\"", json!({"$ref": "#/$defs/absent"})),
         ] {
             let refused = json!({"properties": {"a": hidden}, "$defs": defs});
             let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
-            assert!(refusal.contains(cause), "{format}: {refusal}");
+            assert!(refusal.contains(&format!(r#"{cause} in "a""#)), "{format}: {refusal}");
+        }
+        let typed = json!({"$defs": {"a b": {"type": "integer"}}, "properties": {
+            "a": {"type": "number", "anyOf": [{"$ref": "#/$defs/a%20b"}, {"const": 0.5}]},
+            "b": {"type": ["string", "null"], "enum": ["x", null, 1]},
+        }});
+        for (arguments, fits) in [
+            (json!({"a": 2, "b": "x"}), true),
+            (json!({"a": 0.5, "b": null}), true),
+            (json!({"a": 1.5}), false),
+            (json!({"b": 1}), false),
+        ] {
+            assert_eq!(
+                strict_call(format, &typed, arguments.clone()),
+                Ok(fits),
+                "{format}: {arguments}"
+            );
         }
         let doubling =
             (0..60).fold(json!({}), |items, _| json!({"type": ["array", "array"], "items": items}));

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use crate::error::require;
@@ -187,7 +188,8 @@ impl Signature {
 
     /// What a `$ref` points at, if `part` of the schema is one.
     pub fn referent(&self, part: &Value) -> Option<&Value> {
-        self.parameters.pointer(part["$ref"].as_str()?.strip_prefix('#')?)
+        let fragment = part["$ref"].as_str()?.strip_prefix('#')?;
+        self.parameters.pointer(&percent_decode_str(fragment).decode_utf8().ok()?)
     }
 
     /// The schema of its arguments, which may be behind a `$ref`.
