@@ -86,11 +86,18 @@ fn bad_options_are_refused() {
 }
 
 #[test]
+fn a_new_front_answers_its_first_request() {
+    let key = Key::new();
+    let first = key.worker("0..1", None);
+    let _second = key.worker("1..2", Some(&first));
+    key.front(&first).complete(json!({})).json();
+}
+
+#[test]
 fn health_names_the_missing_layers_and_answers_outlive_a_dead_and_a_frozen_worker() {
     let (key, alone) = (Key::new(), Server::llama());
     let first = key.worker("0..1", None);
     let front = key.front(&first);
-    front.log_until("has layers 0..1");
     front.get("/health").error(503, "no worker has layers 1..2");
     front.complete(json!({})).error(503, "no worker has layers 1..2");
     let spares = [0; 3].map(|_| key.worker("1..2", Some(&first)));

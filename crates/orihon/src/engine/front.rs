@@ -37,6 +37,7 @@ impl ModelBuilder {
         let identity = self.identity(checkpoint, program, vocabulary)?;
         let options = StageOptions { memory_limit: UNBOUNDED_BYTES, ..options.clone() };
         let chain = Chain::new(swarm, identity, program, &options)?;
+        chain.look_for_workers();
         Ok(Some(Placed {
             outage: Some(Box::new(chain.outage())),
             stage: Box::new(chain),

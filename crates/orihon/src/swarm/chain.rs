@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::Swarm;
 use super::choice::{Route, Wanted};
-use super::node::Node;
+use super::node::{Node, SEARCH_PERIOD};
 use super::relay::Relay;
 use super::wire::{BLOCK_TOKENS, Identity};
 use crate::backend::{Footprint, Needs, Stage, StageOptions};
@@ -20,6 +20,7 @@ use crate::{Error, Result};
 
 /// How long waking waits for workers.
 const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 3 } else { 30 });
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
 /// In blocks.
 const LEAST_GROWTH: usize = 32;
 
@@ -82,6 +83,14 @@ impl Chain {
             epoch: 0,
             blocks: Counts::NONE,
         })
+    }
+
+    /// Until the first searches are over, an outage would blame workers that are there.
+    pub fn look_for_workers(&self) {
+        let began = Instant::now();
+        while self.route().is_err() && began.elapsed() < SEARCH_PERIOD * 3 / 2 {
+            sleep(RETRY_PERIOD);
+        }
     }
 
     /// Tells from any thread why there is no chain to be had now.
@@ -178,7 +187,7 @@ impl Stage for Chain {
                     tracing::warn!("waiting for a chain of workers: {error}");
                     has_warned = true;
                 }
-                Err(_) => sleep(Duration::from_millis(50)),
+                Err(_) => sleep(RETRY_PERIOD),
                 Ok(()) => {}
             }
         }
