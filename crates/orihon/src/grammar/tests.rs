@@ -395,6 +395,7 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
                 json!({"properties": {"a": {"type": "string", "oneOf": [{"minLength": 2}]}}}),
             ),
             ("dependencies", json!({"properties": {"a": {}}, "dependencies": {"a": ["b"]}})),
+            ("absent", json!({"properties": {"a": {"$ref": "#/$defs/absent"}}})),
         ] {
             let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
             assert!(refusal.contains(keyword), "{format}: {refusal}");
@@ -412,7 +413,6 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
             ("`enum` beside `maxLength`", json!({"enum": ["long", "x"], "maxLength": 1})),
             ("`not`", json!({"anyOf": either, "not": {"const": "x"}})),
             ("`not`", json!({"enum": ["x", "y"], "not": {"const": "x"}})),
-            ("/absent\"", json!({"$ref": "#/$defs/absent"})),
         ] {
             let refused = json!({"properties": {"a": hidden}, "$defs": defs});
             let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
