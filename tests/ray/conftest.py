@@ -40,6 +40,8 @@ def cluster():
             object_store_memory=200 << 20,
             include_dashboard=False,
             _temp_dir=folder,
+            # At Ray's 15, other work on the machine starves the actors past Serve's deadlines.
+            _system_config={"worker_niceness": 0},
         )
         try:
             serve.start()
