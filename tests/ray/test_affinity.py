@@ -24,6 +24,7 @@ def billed(number):
 
 
 MARKED = [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral", "ttl": "1h"}}]
+STORY, TOKENS = "Once upon a time. " * 4, list(range(100, 120))
 
 
 @pytest.mark.parametrize(
@@ -36,16 +37,30 @@ MARKED = [{"type": "text", "text": "a", "cache_control": {"type": "ephemeral", "
         (CHAT, chat("a", model="1"), chat("a", "b", model="2"), False),
         (MESSAGES, chat(MARKED, system=billed(1)), chat("a", "b", system=billed(2)), True),
         ("/v1/responses", {"input": "a"}, {"input": chat("a", "b")["messages"]}, True),
-        (COMPLETIONS, {"prompt": "Once"}, {"prompt": "Once upon"}, True),
-        (COMPLETIONS, {"prompt": "Rules. One"}, {"prompt": "Rules. Two"}, False),
-        (COMPLETIONS, {"prompt": [1, 2]}, {"prompt": [1, 2, 3]}, True),
-        (COMPLETIONS, {"prompt": [1, 2]}, {"prompt": [1, 23]}, False),
+        (COMPLETIONS, {"prompt": STORY}, {"prompt": STORY + "One"}, True),
+        (COMPLETIONS, {"prompt": STORY + "One"}, {"prompt": STORY + "Two"}, False),
+        (COMPLETIONS, {"prompt": TOKENS}, {"prompt": [*TOKENS, 3]}, True),
+        (COMPLETIONS, {"prompt": [*TOKENS, 2]}, {"prompt": [*TOKENS, 23]}, False),
     ],
 )
 def test_a_request_follows_the_one_that_it_continues(path, first, second, is_same):
     affinity = Affinity()
     affinity.remember(conversation(path, first), None, "replica")
     assert affinity.replica_of(conversation(path, second)) == ("replica" if is_same else None)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "path", "later"),
+    [
+        ("Once", COMPLETIONS, {"prompt": STORY}),
+        ("Once", CHAT, chat(STORY, "a")),
+        (TOKENS[:1], COMPLETIONS, {"prompt": TOKENS}),
+    ],
+)
+def test_a_short_prompt_does_not_draw_all_that_begin_like_it(prompt, path, later):
+    affinity = Affinity()
+    affinity.remember(conversation(COMPLETIONS, {"prompt": prompt}), None, "replica")
+    assert affinity.replica_of(conversation(path, later)) is None
 
 
 def test_a_conversation_that_moved_stays_moved():

@@ -58,6 +58,11 @@ def metric(name):
     return total
 
 
+def wait_until_both_count_as_idle():
+    """Serve hears of a new replica late, and may count a finished request for 10 s."""
+    wait_until(lambda: len({ask("/health").replica for _ in range(8)}) == 2)
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -134,6 +139,7 @@ def test_a_conversation_stays_with_its_prefix(route):
 
 
 def test_conversations_with_one_system_prompt_spread_out():
+    wait_until_both_count_as_idle()
     system = {"role": "system", "content": fresh_text()}
     bodies = [{"messages": [system, user(f"{n}?")], "max_tokens": 1} for n in range(24)]
     assert len({ask("/v1/chat/completions", body).replica for body in bodies}) == 2
@@ -173,6 +179,7 @@ def test_a_conversation_leaves_a_replica_that_is_full():
 
 @pytest.mark.parametrize("victim", ["actor", "server"])
 def test_a_death_fails_only_the_streams_that_had_begun_there(victim):
+    wait_until_both_count_as_idle()
     prompt = fresh_text()
     home = ask("/v1/completions", {"prompt": prompt}).replica
     actor = actors("Replica")[home]

@@ -18,6 +18,8 @@ _TURN_FIELDS = {
 # Neither reaches the model, and both change from one turn to the next.
 _CACHE_MARK = "cache_control"
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# A shorter prompt leaves little to reuse, and unrelated requests may begin with it.
+_MIN_PROMPT_LENGTH = 64
 # The server says this of any response or item that it does not have.
 _NOT_STORED = b"only the latest responses are stored"
 
@@ -46,6 +48,8 @@ def conversation_of(request: Request) -> Conversation:
             text = _turns([body.get(field) for field in _TURN_FIELDS[request.path]])
         else:
             text = _prompt(body.get("prompt"))
+            if len(text) < _MIN_PROMPT_LENGTH:
+                return Conversation()
         scope = f"{body.get('model')}\0{body.get('cache_salt')}\0"
         return Conversation((scope + text).encode(errors="replace") if text else b"")
     except (ValueError, RecursionError):
