@@ -1,11 +1,13 @@
 """The live workers of a split model, so that each newcomer has an address to dial."""
 
 import asyncio
+import time
 from collections import defaultdict
 from typing import Any
 
 from ray.exceptions import RayActorError
 
+CONFIRM_SECONDS = 2
 _PING_SECONDS = 1
 
 
@@ -15,15 +17,19 @@ class Roster:
     def __init__(self) -> None:
         # Each swarm's actors, with the address of their worker, or None while that starts.
         self._swarms: defaultdict[str, dict[Any, str | None]] = defaultdict(dict)
+        # If it replaces another, that one's workers have confirmed by then.
+        self._complete_at = time.monotonic() + 2 * CONFIRM_SECONDS
 
     async def addresses(self, swarm: str) -> list[str]:
         return _addresses(await self._living(swarm))
 
     async def enter(self, swarm: str, actor: Any, alone: bool) -> list[str] | None:
-        """The peers to start with, or None if it must wait for another worker's start to end."""
+        """The peers to start with, or None if it must wait for another worker."""
         members = await self._living(swarm)
         members.pop(actor, None)
         peers = _addresses(members)
+        if not peers and time.monotonic() < self._complete_at:
+            return None
         # Two that started without peers would never meet.
         if None in members.values() and (alone or not peers):
             return None

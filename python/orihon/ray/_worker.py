@@ -7,11 +7,11 @@ from pathlib import Path
 import ray
 
 from ._process import Process
+from ._roster import CONFIRM_SECONDS
 from ._settings import Settings
 from ._swarm import Swarm
 
 _POLL_SECONDS = 0.5
-_CONFIRM_SECONDS = 2
 
 
 class Worker:
@@ -49,7 +49,7 @@ class Worker:
     async def _keep_confirming(self, address: str) -> None:
         """A roster that was replaced starts empty."""
         while True:
-            await asyncio.sleep(_CONFIRM_SECONDS)
+            await asyncio.sleep(CONFIRM_SECONDS)
             await self._swarm.ask("confirm", self._actor, address)
 
     def __del__(self) -> None:
