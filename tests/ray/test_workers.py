@@ -80,6 +80,18 @@ def test_the_seed_rejoins_and_the_front_stays_even_if_the_roster_dies_too():
     assert actors("Replica") == fronts and len(processes("worker")) == 2
 
 
+def test_a_worker_that_stalls_while_the_roster_is_replaced_meets_the_newcomer():
+    before = answer()
+    [stalled], [lost] = actors("Worker0").values(), actors("Worker1").values()
+    stalled.suspend()
+    try:
+        kill([lost, *actors("Roster").values()])
+        wait_until(lambda: actors("Worker1"))
+    finally:
+        stalled.resume()
+    assert answer() == before
+
+
 def test_the_model_comes_back_after_all_workers_die_at_once():
     before = answer()
     kill(processes("worker"))

@@ -92,10 +92,10 @@ class Replica:
             raise RuntimeError("every worker that this front knew is gone, so it can find no other")
 
     async def _follow_workers(self) -> list[str]:
-        """The live workers. Only a front that has a chain is taken to know them."""
+        """The live workers. A front is taken to know them if it has a chain and knew one."""
         has_chain = await self._has_chain()
         workers = await self._swarm.workers() if self._swarm else []
-        if has_chain and workers:
+        if has_chain and not set(workers).isdisjoint(self._known_workers):
             self._known_workers = workers
         return workers
 

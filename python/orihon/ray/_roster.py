@@ -17,7 +17,7 @@ class Roster:
     def __init__(self) -> None:
         # Each swarm's actors, with the address of their worker, or None while that starts.
         self._swarms: defaultdict[str, dict[Any, str | None]] = defaultdict(dict)
-        # If it replaces another, that one's workers have confirmed by then.
+        # If it replaces another, that one's workers should have confirmed by then.
         self._complete_at = time.monotonic() + 2 * CONFIRM_SECONDS
 
     async def addresses(self, swarm: str) -> list[str]:
@@ -36,17 +36,16 @@ class Roster:
         members[actor] = None
         return peers
 
-    async def join(self, swarm: str, actor: Any, address: str, peers: list[str]) -> bool:
-        """False if its peers died while it started, which leaves it cut off from the others."""
+    async def confirm(
+        self, swarm: str, actor: Any, address: str, peers: list[str]
+    ) -> list[str] | None:
+        """Lists a worker and returns all, or None if it has met none of those that are listed."""
         members = await self._living(swarm)
-        others = set(_addresses(members)) - {address}
-        if others and others.isdisjoint(peers):
-            return False
+        listed = _addresses(members)
+        if listed and set(listed).isdisjoint([address, *peers]):
+            return None
         members[actor] = address
-        return True
-
-    async def confirm(self, swarm: str, actor: Any, address: str) -> None:
-        self._swarms[swarm][actor] = address
+        return _addresses(members)
 
     async def _living(self, swarm: str) -> dict[Any, str | None]:
         members = self._swarms[swarm]

@@ -1,6 +1,7 @@
 """A worker of a split model: one `orihon worker`, which the roster knows of."""
 
 import asyncio
+import logging
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from ._process import Process
 from ._roster import CONFIRM_SECONDS
 from ._settings import Settings
 from ._swarm import Swarm
+
+_logger = logging.getLogger("ray.serve")
 
 _POLL_SECONDS = 0.5
 
@@ -36,21 +39,23 @@ class Worker:
                 swarm_key=swarm.key,
             )
             address = await self._process.address()
-            if await swarm.ask("join", self._actor, address, peers):
+            if listed := await swarm.ask("confirm", self._actor, address, peers):
                 break
             self._process.stop()
-        self._confirming = asyncio.create_task(self._keep_confirming(address))
+        self._confirming = asyncio.create_task(self._keep_confirming(address, listed))
 
     async def _wait_for_turn(self, alone: bool) -> list[str]:
         while (peers := await self._swarm.ask("enter", self._actor, alone)) is None:
             await asyncio.sleep(_POLL_SECONDS)
         return list(peers)
 
-    async def _keep_confirming(self, address: str) -> None:
-        """A roster that was replaced starts empty."""
-        while True:
+    async def _keep_confirming(self, address: str, peers: list[str] | None) -> None:
+        """A roster that was replaced starts empty, and others may have begun anew there."""
+        while peers:
             await asyncio.sleep(CONFIRM_SECONDS)
-            await self._swarm.ask("confirm", self._actor, address)
+            peers = await self._swarm.ask("confirm", self._actor, address, peers)
+        _logger.warning("the other workers were replaced and cannot find this one: restarting it")
+        self._process.crash()
 
     def __del__(self) -> None:
         # Serve also calls this after the constructor has failed.
