@@ -40,11 +40,12 @@ class Roster:
         self, swarm: str, actor: Any, address: str, peers: list[str]
     ) -> list[str] | None:
         """Lists a worker and returns all, or None if it has met none of those that are listed."""
-        members = await self._living(swarm)
-        listed = _addresses(members)
-        if listed and set(listed).isdisjoint([address, *peers]):
-            return None
-        members[actor] = address
+        members = self._swarms[swarm]
+        if not members.get(actor):
+            listed = await self.addresses(swarm)
+            if listed and set(listed).isdisjoint(peers):
+                return None
+            members[actor] = address
         return _addresses(members)
 
     async def _living(self, swarm: str) -> dict[Any, str | None]:
