@@ -7,15 +7,17 @@ use serde_json::{Value, json};
 
 use super::lark::Lark;
 use super::schema;
-use super::unenforced::{self, BOUNDS, constants, plain_alternatives};
+use super::unenforced::{self, BOUNDS, plain_alternatives};
 use crate::error::require;
-use crate::text::Signature;
 use crate::text::markup::{Arguments, is_bare_string};
+use crate::text::{Signature, kinds};
 use crate::{Error, Result};
 
 const END_OF_TAG: &str = "\n</parameter>\n";
 /// Each part of a schema that refers to another takes a copy of the whole.
 const MAX_COPIED_BYTES: usize = 16 << 20;
+/// Where such a part has its copy. Refusals leave this out, so it is no name that a user would pick.
+pub const PATH_OF_COPY: &str = "/$defs/orihon-copy";
 
 pub fn write(lark: &mut Lark, tool: &Signature, style: Arguments) -> Result<String> {
     let mut tool = tool.clone();
@@ -68,8 +70,8 @@ fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
 }
 
 impl Writer<'_, '_> {
-    fn refuse_if_strict(&self, lost: Option<String>) -> Result<()> {
-        let Some(what) = lost.filter(|_| self.tool.strict) else { return Ok(()) };
+    fn refuse_if_strict(&self, lost: impl FnOnce() -> Option<String>) -> Result<()> {
+        let Some(what) = self.tool.strict.then(lost).flatten() else { return Ok(()) };
         let place = self.property.as_ref().map_or("at its top".into(), |key| format!("in {key:?}"));
         Err(Error::invalid(format!(
             "the schema of the strict tool {:?} has {what} {place}, which this model's format of calls cannot enforce",
@@ -78,23 +80,23 @@ impl Writer<'_, '_> {
     }
 
     fn check(&self, schema: &Value) -> Result<()> {
-        self.refuse_if_strict(unenforced::first(self.tool, schema))
+        self.refuse_if_strict(|| unenforced::first(self.tool, schema))
     }
 
     /// For a schema whose alternatives are not looked at.
     fn check_alone(&self, schema: &Value) -> Result<()> {
         self.check(schema)?;
-        self.refuse_if_strict(
-            self.tool.alternatives(schema).map(|(key, _)| format!("a further `{key}`")),
-        )
+        self.refuse_if_strict(|| {
+            self.tool.alternatives(schema).map(|(key, _)| format!("a further `{key}`"))
+        })
     }
 
     fn json(&mut self, part: &Value) -> Result<String> {
         const REFERENCE: &str = r##""$ref":"#"##;
         let mut text = if part.is_object() { part.to_string() } else { "{}".into() };
         if text.contains(REFERENCE) {
-            let whole = json!({"allOf": [part], "$defs": {"whole": self.tool.parameters}});
-            text = whole.to_string().replace(REFERENCE, &format!("{REFERENCE}/$defs/whole"));
+            let whole = json!({"allOf": [part], "$defs": {"orihon-copy": self.tool.parameters}});
+            text = whole.to_string().replace(REFERENCE, &[REFERENCE, PATH_OF_COPY].concat());
         }
         self.lark.copied_bytes += text.len();
         require!(
@@ -109,7 +111,7 @@ impl Writer<'_, '_> {
     /// A string without quotes, and the `end` after it.
     fn bare(&mut self, schema: &Value, end: &str) -> Result<String> {
         self.check_alone(schema)?;
-        if let Some(values) = constants(schema) {
+        if let Some(values) = kinds::constants(schema) {
             let texts = values.iter().filter_map(|value| value.as_str());
             let options = texts.map(|text| self.lark.literal(&[text, end].concat()));
             return Ok(format!("({})", Vec::from_iter(options).join(" | ")));
@@ -168,7 +170,8 @@ impl Writer<'_, '_> {
             return Ok(rule);
         }
         let listed = plain_alternatives(self.tool, schema);
-        let options: Result<Vec<String>> = match (constants(schema), listed, &schema["type"]) {
+        let options: Result<Vec<String>> = match (kinds::constants(schema), listed, &schema["type"])
+        {
             (Some(values), ..) => Ok(values
                 .iter()
                 .map(|value| self.lark.literal(&Arguments::Marked(quote).write(value)))
@@ -177,7 +180,7 @@ impl Writer<'_, '_> {
                 options.iter().map(|option| self.marked(option, quote)).collect()
             }
             (.., Value::Null) => return self.anything(quote),
-            _ => Signature::kinds(schema)
+            _ => kinds::named(schema)
                 .into_iter()
                 .map(|kind| self.of_kind(schema, kind, quote))
                 .collect(),
@@ -225,7 +228,7 @@ impl Writer<'_, '_> {
         for (key, own, is_required) in properties.into_iter().rev() {
             let outer = self.property.replace(key.clone());
             let has_mark = key.contains([':', '<', '}']);
-            self.refuse_if_strict(has_mark.then(|| "one of `:<}`".into()))?;
+            self.refuse_if_strict(|| has_mark.then(|| "one of `:<}`".into()))?;
             let value = self.marked(own, quote)?;
             self.property = outer;
             let field = format!("{} {value} {later}", self.lark.literal(&format!("{key}:")));

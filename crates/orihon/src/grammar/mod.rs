@@ -139,5 +139,6 @@ fn relaxed(expected: &Expected, compiles: impl Fn(&Expected) -> bool) -> Expecte
 }
 
 fn refusal(cause: &str) -> Error {
-    Error::invalid(format!("the schema or grammar cannot be used: {}", lark::gist(cause)))
+    let cause = cause.replace(arguments::PATH_OF_COPY, "");
+    Error::invalid(format!("the schema or grammar cannot be used: {}", lark::gist(&cause)))
 }

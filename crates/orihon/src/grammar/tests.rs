@@ -395,10 +395,17 @@ fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
                 json!({"properties": {"a": {"type": "string", "oneOf": [{"minLength": 2}]}}}),
             ),
             ("dependencies", json!({"properties": {"a": {}}, "dependencies": {"a": ["b"]}})),
-            ("absent", json!({"properties": {"a": {"$ref": "#/$defs/absent"}}})),
+            ("/$defs/absent", json!({"properties": {"a": {"$ref": "#/$defs/absent"}}})),
+            (
+                "/$defs/absent",
+                json!({"properties": {"a": {"type": "array", "items": {"$ref": "#/$defs/absent"}}}}),
+            ),
         ] {
             let refusal = strict_call(format, &refused, json!({})).unwrap_err().to_string();
-            assert!(refusal.contains(keyword), "{format}: {refusal}");
+            assert!(
+                refusal.contains(keyword) && !refusal.contains("orihon"),
+                "{format}: {refusal}"
+            );
         }
         let (short, either) =
             (json!({"minLength": 2}), json!([{"type": "string"}, {"type": "null"}]));

@@ -1,10 +1,8 @@
 //! What a schema says that the grammars of `arguments` would lose.
 
-use std::collections::BTreeSet;
-
 use serde_json::Value;
 
-use crate::text::Signature;
+use crate::text::{Signature, kinds};
 
 pub const BOUNDS: [&str; 5] =
     ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
@@ -65,15 +63,6 @@ pub fn plain_alternatives<'a>(tool: &'a Signature, schema: &'a Value) -> Option<
     narrowing(tool, schema, key, options).is_none().then_some(options)
 }
 
-/// The values that it lists, less those of another type unless all are.
-pub fn constants(schema: &Value) -> Option<Vec<&Value>> {
-    let listed = schema["enum"].as_array().filter(|values| !values.is_empty());
-    let all = schema.get("const").map(std::slice::from_ref).or(listed.map(Vec::as_slice))?;
-    let kinds = Signature::kinds(schema);
-    let typed = Vec::from_iter(all.iter().filter(|value| allows(&kinds, kind_of(value))));
-    Some(if typed.is_empty() { all.iter().collect() } else { typed })
-}
-
 fn beside(schema: &Value, listing: &str) -> Option<&'static str> {
     let listings = LISTINGS.into_iter().filter(|key| *key != listing);
     ENFORCED.into_iter().chain(BOUNDS).chain(listings).find(|key| schema.get(key).is_some())
@@ -86,30 +75,14 @@ fn narrowing(
     listing: &str,
     options: &[Value],
 ) -> Option<&'static str> {
-    let kinds = Signature::kinds(schema);
+    let named = kinds::named(schema);
     let has_its_type = |option: &Value| {
-        let own = match constants(option) {
-            Some(values) => values.into_iter().map(kind_of).collect(),
-            None => Signature::kinds(tool.referent(option).unwrap_or(option)),
+        let own = match kinds::constants(option) {
+            Some(values) => values.into_iter().map(kinds::of).collect(),
+            None => kinds::named(tool.referent(option).unwrap_or(option)),
         };
-        !own.is_empty() && own.into_iter().all(|kind| allows(&kinds, kind))
+        !own.is_empty() && own.into_iter().all(|kind| kinds::allows(&named, kind))
     };
     let is_narrowed = schema.get("type").is_some() && !options.iter().all(has_its_type);
     beside(schema, listing).or(is_narrowed.then_some("type"))
-}
-
-fn allows(kinds: &BTreeSet<&str>, kind: &str) -> bool {
-    kinds.contains(kind) || (kind == "integer" && kinds.contains("number"))
-}
-
-fn kind_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(number) if number.is_f64() => "number",
-        Value::Number(_) => "integer",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }

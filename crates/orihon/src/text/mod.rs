@@ -2,6 +2,7 @@
 
 mod chat;
 mod detokenizer;
+pub mod kinds;
 pub mod markup;
 mod message;
 mod stop_strings;

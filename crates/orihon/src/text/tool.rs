@@ -1,10 +1,11 @@
 //! Functions that a model may call.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
+use super::kinds;
 use crate::error::require;
 use crate::{Error, Result};
 
@@ -197,12 +198,6 @@ impl Signature {
         self.referent(&self.parameters).unwrap_or(&self.parameters)
     }
 
-    /// The types that a schema names, each once.
-    pub fn kinds(schema: &Value) -> BTreeSet<&str> {
-        let listed = schema["type"].as_array().into_iter().flatten();
-        listed.chain([&schema["type"]]).filter_map(Value::as_str).collect()
-    }
-
     /// The schemas of which a value that fits `part` fits one, and the keyword that names them.
     pub fn alternatives<'a>(&'a self, part: &'a Value) -> Option<(&'static str, &'a [Value])> {
         let listed = |key| Some((key, &part[key].as_array().filter(|list| !list.is_empty())?[..]));
@@ -215,7 +210,7 @@ impl Signature {
     pub fn options(&self, part: &Value, mut replaced: impl FnMut(Value)) -> Vec<Value> {
         let (mut closed, mut options, mut opened) = (vec![part.clone()], Vec::new(), 0);
         while let Some(part) = closed.pop() {
-            let kinds = Self::kinds(&part);
+            let kinds = kinds::named(&part);
             match self.alternatives(&part) {
                 _ if opened == MAX_OPENED => options.push(part),
                 Some((_, listed)) => {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::Arguments;
 use super::tape::{Part, Space, Tape};
-use crate::text::Signature;
+use crate::text::{Signature, kinds};
 
 const END_OF_TAG: [&str; 2] = ["\n</parameter>", "</parameter>"];
 
@@ -98,11 +98,18 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
             continue;
         }
         let (text, true) = tape.take_until(&END_OF_TAG).await else { return };
-        let fits =
-            |value: &Value| options.iter().any(|own| !is_bare_string(own) && admits(own, value));
-        tell(tape, literal(&text).filter(fits).unwrap_or_else(|| text.into()).to_string());
+        tell(tape, bare_value(text, options).to_string());
     }
     tell(tape, "}");
+}
+
+/// Where it may be a string, it is one if it is listed as such or can be nothing else.
+fn bare_value(text: String, options: Vec<Value>) -> Value {
+    let (strings, others): (Vec<_>, Vec<_>) = options.into_iter().partition(is_bare_string);
+    let (literal, string) = (literal(&text), Value::from(text));
+    let is_listed = strings.iter().filter_map(kinds::constants).flatten().any(|own| *own == string);
+    let fits = |value: &Value| strings.is_empty() || others.iter().any(|own| admits(own, value));
+    literal.filter(|value| !is_listed && fits(value)).unwrap_or(string)
 }
 
 /// JSON, or one of Python's three words.
@@ -117,17 +124,10 @@ fn literal(text: &str) -> Option<Value> {
 
 /// By its type or its list of values.
 fn admits(schema: &Value, value: &Value) -> bool {
-    let kind = &schema["type"];
-    match value {
-        _ if !kind.is_string() => {
-            schema["enum"].as_array().is_none_or(|values| values.contains(value))
-        }
-        Value::Null => kind == "null",
-        Value::Bool(_) => kind == "boolean",
-        Value::Number(_) => kind == "number" || kind == "integer",
-        Value::String(_) => kind == "string",
-        Value::Array(_) => kind == "array",
-        Value::Object(_) => kind == "object",
+    let named = kinds::named(schema);
+    match kinds::constants(schema) {
+        Some(listed) => listed.contains(&value),
+        None => named.is_empty() || kinds::allows(&named, kinds::of(value)),
     }
 }
 

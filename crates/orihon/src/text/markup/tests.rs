@@ -11,8 +11,14 @@ use crate::text::{Detokenizer, Signature, samples};
 
 fn expected(format: &str) -> Expected {
     let nullable = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
-    let properties =
-        json!({"path": {"type": "string"}, "lines": {"type": "integer"}, "note": nullable});
+    let properties = json!({
+        "path": {"type": "string"},
+        "lines": {"type": "integer"},
+        "note": nullable,
+        "version": {"type": ["integer", "string"]},
+        "code": {"anyOf": [{"const": 7}, {"type": "integer", "enum": [8]}, {"type": "string"}]},
+        "size": {"anyOf": [{"type": "integer", "minimum": 100}, {"enum": ["1"]}]},
+    });
     let parameters = json!({"type": "object", "properties": properties});
     let tool =
         Signature { name: "read".into(), description: String::new(), parameters, strict: false };
@@ -189,6 +195,16 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("note", "\"a\"", json!("\"a\"")),
         ("note", "None", json!(null)),
         ("lines", "many", json!("many")),
+        ("version", "3", json!(3)),
+        ("version", "3.0", json!("3.0")),
+        ("version", "1234e56", json!("1234e56")),
+        ("version", "3.10", json!("3.10")),
+        ("code", "7", json!(7)),
+        ("code", "8", json!(8)),
+        ("code", "1", json!("1")),
+        ("size", "1", json!("1")),
+        ("size", "100", json!(100)),
+        ("lines", "2.0", json!(2.0)),
         ("other", "[True]", json!("[True]")),
         ("other", "True", json!(true)),
     ] {

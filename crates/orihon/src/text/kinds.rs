@@ -1,0 +1,38 @@
+//! The types and the listed values of a JSON schema.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+/// The types that a schema names, each once.
+pub fn named(schema: &Value) -> BTreeSet<&str> {
+    let listed = schema["type"].as_array().into_iter().flatten();
+    listed.chain([&schema["type"]]).filter_map(Value::as_str).collect()
+}
+
+/// The type of a value as it is written, so 2.0 is no integer.
+pub fn of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+/// Whether a type is among these, or within one of them.
+pub fn allows(kinds: &BTreeSet<&str>, kind: &str) -> bool {
+    kinds.contains(kind) || (kind == "integer" && kinds.contains("number"))
+}
+
+/// The values that a schema lists, less those of another type unless all are.
+pub fn constants(schema: &Value) -> Option<Vec<&Value>> {
+    let listed = schema["enum"].as_array().filter(|values| !values.is_empty());
+    let all = schema.get("const").map(std::slice::from_ref).or(listed.map(Vec::as_slice))?;
+    let kinds = named(schema);
+    let typed = Vec::from_iter(all.iter().filter(|value| allows(&kinds, of(value))));
+    Some(if typed.is_empty() { all.iter().collect() } else { typed })
+}
