@@ -67,14 +67,8 @@ impl Catalog {
         if self.rules.swarm.is_some() {
             return Ok(());
         }
-        for (offer, Served { name, model, .. }) in
-            offers.iter().zip(opened.into_iter().map(Arc::as_ref))
-        {
-            let woken = match offer.settings.pinned {
-                Some(true) => model.wake().map(|()| true),
-                _ => internal::wake_if_room(model),
-            };
-            if !woken.with_context(|| cannot_load(name))? {
+        for Served { name, model, .. } in opened.into_iter().map(Arc::as_ref) {
+            if !internal::wake_if_room(model).with_context(|| cannot_load(name))? {
                 tracing::info!("{name} does not fit yet, and sleeps until it is used");
             }
         }

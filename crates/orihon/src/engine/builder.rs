@@ -221,7 +221,7 @@ pub fn context_ceiling(model: ModelBuilder, tokens: usize) -> ModelBuilder {
     ModelBuilder { context_ceiling: Some(tokens), ..model }
 }
 
-/// Even a pinned model is only checked when it is opened. The caller wakes it.
+/// Even a pinned model is only checked when it is opened. The caller goes on to `wake_if_room`.
 pub fn asleep(model: ModelBuilder) -> ModelBuilder {
     ModelBuilder { starts_asleep: true, ..model }
 }

@@ -233,7 +233,7 @@ impl Model {
     }
 }
 
-/// As [`Model::wake`], if nothing has to make way. Returns whether it is awake.
+/// As [`Model::wake`], if it is pinned or nothing has to make way. Returns whether it is awake.
 pub fn wake_if_room(model: &Model) -> Result<bool> {
     model.0.seat.wake_if_room()
 }

@@ -100,11 +100,11 @@ impl Worker {
                 }
                 tenant.accept(jobs);
             }
-            Order::Wake(reply) => {
+            Order::WakeIfRoom(reply) if !tenant.terms.pinned => tenant.modest_wakers.push(reply),
+            Order::Wake(reply) | Order::WakeIfRoom(reply) => {
                 tenant.used_at = Instant::now();
                 tenant.wakers.push(reply);
             }
-            Order::WakeIfRoom(reply) => tenant.modest_wakers.push(reply),
             Order::Sleep(reply) if tenant.terms.pinned => {
                 let cause = format!("{} is pinned, so it never sleeps", tenant.terms.name);
                 _ = reply.send(Err(Error::invalid(cause)));

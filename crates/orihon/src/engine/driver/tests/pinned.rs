@@ -47,3 +47,12 @@ fn a_floor_is_rounded_up() {
         assert_eq!(rig.units(), WEIGHT_UNITS + units);
     }
 }
+
+#[test]
+fn there_is_always_room_for_a_pinned_model() {
+    let rig = Rig::new(3 * WEIGHT_UNITS);
+    let pinned = rig.custom(Terms { pinned: true, ..Terms::default() }, Duration::ZERO).0;
+    let others = [(); 3].map(|()| rig.model());
+    assert_eq!(others.each_ref().map(Seat::wake_if_room), [Ok(true), Ok(true), Ok(false)]);
+    assert_eq!(pinned.wake_if_room(), Ok(true));
+}
