@@ -28,6 +28,15 @@ fn server() -> Server {
 }
 
 #[test]
+fn the_log_names_a_cache_only_for_a_model_that_keeps_one() {
+    for (args, keeps_one) in [(["embed", BERT, "a"], false), (["run", LLAMA, "a"], true)] {
+        let options: &[&str] = if keeps_one { &["--max-tokens", "1"] } else { &[] };
+        let log = succeeds(on_cpu(&args).args(options).env("ORIHON_LOG", "info")).stderr;
+        assert_eq!(log.contains("cache for up to"), keeps_one, "{log}");
+    }
+}
+
+#[test]
 fn embed_prints_a_vector_for_each_argument_or_line() {
     let given = succeeds(&mut on_cpu(&["embed", BERT, "a book", "folds", "--dimensions", "4"]));
     assert_eq!(printed(&given.stdout), vectors(Texts::new(["a book", "folds"]).dimensions(4)));

@@ -99,7 +99,7 @@ impl ModelBuilder {
             kv_type,
             device,
         };
-        self.log(&info, options.context);
+        self.log(&info, options.context, program.is_encoder());
         if let settings @ [_, ..] = &defaults.in_words()[..] {
             let (name, settings) = (&self.name, settings.join(", "));
             tracing::info!("{name}: where a request says nothing, the model sets {settings}");
@@ -168,15 +168,18 @@ impl ModelBuilder {
         Ok(checkpoint)
     }
 
-    fn log(&self, info: &ModelInfo, wanted_context: usize) {
+    fn log(&self, info: &ModelInfo, wanted_context: usize, is_encoder: bool) {
         let ModelInfo { family, device, kv_type, .. } = info;
         let (name, context, cache_tokens) = (&self.name, info.context(), info.cache_tokens());
         if self.is_front() {
             return tracing::info!("opened {name} ({family}) on {device}");
         }
+        let cache = match is_encoder {
+            true => String::new(),
+            false => format!(", and {kv_type} cache for up to {cache_tokens} tokens"),
+        };
         tracing::info!(
-            "opened {name} ({family}, {}) on {device}; a context of {context} tokens, and \
-             {kv_type} cache for up to {cache_tokens} tokens",
+            "opened {name} ({family}, {}) on {device}; a context of {context} tokens{cache}",
             Bytes(info.weight_bytes),
         );
         if context < wanted_context {
