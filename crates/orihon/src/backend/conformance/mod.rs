@@ -78,8 +78,12 @@ mod tests {
     use crate::ops::{Element, Op, Program};
 
     fn failures(backend: &dyn Backend) -> Vec<Check> {
+        failures_among(backend, &|_| true)
+    }
+
+    fn failures_among(backend: &dyn Backend, wanted: &dyn Fn(&str) -> bool) -> Vec<Check> {
         let mut checks = Vec::new();
-        check_backend(backend, &|_| true, &mut |check| checks.push(check));
+        check_backend(backend, wanted, &mut |check| checks.push(check));
         checks.into_iter().filter(|check| check.outcome.is_err()).collect()
     }
 
@@ -90,13 +94,31 @@ mod tests {
         }
     }
 
+    /// For an emulator: every op, format and type of cache, but few shapes. A real processor gets
+    /// all cases, above.
     #[test]
     #[cfg(target_arch = "aarch64")]
     #[ignore = "needs NEON with dot products"]
     fn neon_conforms() {
         let backend = cpu::backends(2).remove(0);
         assert!(backend.describe().contains("NEON"));
-        assert_eq!(failures(&*backend), []);
+        let larger = [
+            "576 by 160",
+            "whole layers",
+            "heads of 64",
+            "20 on 1",
+            "4 on 1",
+            "12 on 2",
+            "heads of 256",
+            "512",
+            "2,100 keys",
+            "multiprocessors",
+            "keys of 128",
+            "72 experts",
+            "50021 tokens",
+        ];
+        let wanted = |name: &str| !larger.iter().any(|part| name.contains(part));
+        assert_eq!(failures_among(&*backend, &wanted), []);
     }
 
     #[test]

@@ -205,6 +205,12 @@ fn conforms(backend: &Wgpu, wanted: impl Fn(&str) -> bool) {
     assert!(count > 0 && failed.is_empty(), "of {count} on {}: {failed:#?}", backend.describe());
 }
 
+/// A software driver takes seconds to compile each case, so it gets only the `chief` kinds.
+fn conforms_in(backend: &Wgpu, chief: &[&str], further: &[&str]) {
+    let further = if Adapter::numbered(0).unwrap().is_software() { &[] } else { further };
+    conforms(backend, |name| chief.iter().chain(further).any(|kind| name.contains(kind)));
+}
+
 #[test]
 #[ignore = "needs a driver for Vulkan, Metal or DX12"]
 fn wgpu_conforms() {
@@ -214,16 +220,23 @@ fn wgpu_conforms() {
 #[test]
 #[ignore = "needs a driver for Vulkan, Metal or DX12"]
 fn wgpu_conforms_with_no_optional_feature() {
-    let kinds =
-        ["gated product", "experts in groups", "draws, 403", "recurrent layers", "whole layers"];
-    conforms(&backend(|_| PLAIN), |name| kinds.iter().any(|kind| name.contains(kind)));
+    let chief = [
+        "f16, 72 by",
+        "product, q8_0",
+        "product, fp8 with scales for tiles",
+        "layers, q4_k",
+        "experts in groups",
+        "draws, 403",
+        "recurrent layers",
+    ];
+    conforms_in(&backend(|_| PLAIN), &chief, &["gated product", "whole layers"]);
 }
 
 #[test]
 #[ignore = "needs a driver for Vulkan, Metal or DX12, with f16"]
 fn wgpu_conforms_with_f16_and_no_cooperative_matrices() {
-    let kinds = ["gated product, bf16", "experts in groups,", "whole layers"];
-    conforms(&backend(|_| ONLY_F16), |name| kinds.iter().any(|kind| name.contains(kind)));
+    let chief = ["gated product, bf16", "experts in groups,"];
+    conforms_in(&backend(|_| ONLY_F16), &chief, &["whole layers"]);
 }
 
 #[test]
@@ -232,7 +245,7 @@ fn wgpu_conforms_with_matrices_larger_than_a_buffer() {
     let kinds =
         ["embedding", "576 by 160", "stacked product of q", "scales for tiles", "a shared one"];
     let small = backend(|own| Abilities { binding_bytes: 48 << 10, ..own });
-    conforms(&small, |name| kinds.iter().any(|kind| name.contains(kind)));
+    conforms_in(&small, &kinds, &[]);
 }
 
 #[test]

@@ -8,10 +8,22 @@ fn passes(rig: &Rig) {
     passes_some(rig, |_| true);
 }
 
-/// A tenth of the random cases and all others, for emulators, which take seconds for each.
+/// For emulators, which take seconds for each: a twentieth of the random cases, and the others less
+/// some further shapes of the same features.
 #[cfg(any(feature = "wgpu", target_arch = "aarch64"))]
 fn is_sampled(name: &str) -> bool {
-    !name.contains("seed ") || name.ends_with('0')
+    let further = [
+        "latent, ",
+        "128 heads",
+        "heads of 512",
+        "128 columns",
+        "with latents",
+        "scale of its own",
+    ];
+    match name.split_once("seed ") {
+        Some((_, seed)) => seed.parse::<u64>().unwrap() % 20 == 0,
+        None => !further.iter().any(|part| name.contains(part)),
+    }
 }
 
 fn passes_some(rig: &Rig, by_default: impl Fn(&str) -> bool + Sync) {
