@@ -75,8 +75,6 @@ PARTS = {
         ],
         "attention": [script("attention", "dense paged decode latent fp8 accuracy")],
         "backward": [script("attention", "backward")],
-        # Burn's own product fails to launch in bf16 at head size 128.
-        "burn": [f"{BURN} --features cuda -- cuda {rows}" for rows in ("bf16 64", "f32")],
         "schemas": [script("structured.py", "--rounds 3")],
         "wgpu": [
             "{python} benches/checkpoint.py {scratch}/f16 --f16",
@@ -85,6 +83,8 @@ PARTS = {
             f"{LLAMA} --quantize fp8 {ON_WGPU}",
             f"env ORIHON_NO_COOPERATIVE_MATRICES=1 {LLAMA} {ON_WGPU}",
         ],
+        # Last, since it tunes for minutes. Its own product fails to launch in bf16 at size 128.
+        "burn": [f"{BURN} --features cuda -- cuda {rows}" for rows in ("f32", "bf16 64")],
     },
 }
 
