@@ -95,7 +95,8 @@ impl Writer<'_, '_> {
         const REFERENCE: &str = r##""$ref":"#"##;
         let mut text = if part.is_object() { part.to_string() } else { "{}".into() };
         if text.contains(REFERENCE) {
-            let whole = json!({"allOf": [part], "$defs": {"orihon-copy": self.tool.parameters}});
+            let name = PATH_OF_COPY.trim_start_matches("/$defs/");
+            let whole = json!({"allOf": [part], "$defs": {name: self.tool.parameters}});
             text = whole.to_string().replace(REFERENCE, &[REFERENCE, PATH_OF_COPY].concat());
         }
         self.lark.copied_bytes += text.len();

@@ -371,6 +371,33 @@ fn strict_call(format: &str, schema: &Value, arguments: Value) -> Result<bool> {
 }
 
 #[test]
+fn every_format_takes_the_listed_values_that_have_a_named_type() {
+    let values = [("string", json!("a")), ("integer", json!(1)), ("null", json!(null))];
+    let chosen = |mask: usize| {
+        values.iter().enumerate().filter(move |(at, _)| mask >> at & 1 == 1).map(|(_, pair)| pair)
+    };
+    for (named, listed) in (1..8).flat_map(|named| (1..8).map(move |listed| (named, listed))) {
+        if named & listed == 0 {
+            continue;
+        }
+        let own = json!({
+            "type": Value::from_iter(chosen(named).map(|(kind, _)| *kind)),
+            "enum": Value::from_iter(chosen(listed).map(|(_, value)| value.clone())),
+        });
+        let schema = json!({"properties": {"a": own}, "required": ["a"]});
+        for format in ["hermes", "qwen-xml", "gemma"] {
+            for (at, (_, value)) in values.iter().enumerate() {
+                let taken = strict_call(format, &schema, json!({"a": value}));
+                assert_eq!(taken, Ok((named & listed) >> at & 1 == 1), "{format}: {value}, {own}");
+            }
+        }
+    }
+    let impossible = json!({"properties": {"a": {"type": "string", "enum": [1]}}});
+    let refusal = strict_call("qwen-xml", &impossible, json!({})).unwrap_err().to_string();
+    assert!(refusal.contains("Unsatisfiable"), "{refusal}");
+}
+
+#[test]
 fn formats_without_json_enforce_a_strict_schema_or_refuse_it() {
     let properties = json!({
         "a": {"type": ["string", "null"], "pattern": r"^[0-9]\$"},

@@ -28,6 +28,30 @@ pub fn allows(kinds: &BTreeSet<&str>, kind: &str) -> bool {
     kinds.contains(kind) || (kind == "integer" && kinds.contains("number"))
 }
 
+/// The types that a schema names, less those that none of its listed values has.
+pub fn possible(schema: &Value) -> BTreeSet<&str> {
+    let mut kinds = named(schema);
+    if let Some(listed) = constants(schema) {
+        kinds.retain(|kind| listed.iter().any(|value| allows(&[*kind].into(), of(value))));
+    }
+    kinds
+}
+
+/// Whether a grammar for the `listed` value allows this one, as it does 2 for 2.0.
+pub fn spells(listed: &Value, value: &Value) -> bool {
+    match (listed, value) {
+        (Value::Array(own), Value::Array(items)) => {
+            own.len() == items.len() && own.iter().zip(items).all(|(own, item)| spells(own, item))
+        }
+        (Value::Object(own), Value::Object(fields)) => {
+            let has = |(key, own)| fields.get::<String>(key).is_some_and(|it| spells(own, it));
+            own.len() == fields.len() && own.iter().all(has)
+        }
+        _ if listed.is_f64() => listed.as_f64() == value.as_f64(),
+        _ => listed == value,
+    }
+}
+
 /// The values that a schema lists, less those of another type unless all are.
 pub fn constants(schema: &Value) -> Option<Vec<&Value>> {
     let listed = schema["enum"].as_array().filter(|values| !values.is_empty());

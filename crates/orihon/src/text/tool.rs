@@ -210,7 +210,7 @@ impl Signature {
     pub fn options(&self, part: &Value, mut replaced: impl FnMut(Value)) -> Vec<Value> {
         let (mut closed, mut options, mut opened) = (vec![part.clone()], Vec::new(), 0);
         while let Some(part) = closed.pop() {
-            let kinds = kinds::named(&part);
+            let kinds = kinds::possible(&part);
             match self.alternatives(&part) {
                 _ if opened == MAX_OPENED => options.push(part),
                 Some((_, listed)) => {

@@ -77,8 +77,10 @@ async fn bare_string(tape: &Tape, ends: &[&str]) -> bool {
 
 /// Whether a value of this schema is written without quotes, and so can only be a string.
 pub fn is_bare_string(schema: &Value) -> bool {
-    schema["type"] == "string"
-        || schema["enum"].as_array().is_some_and(|values| values.iter().all(Value::is_string))
+    match kinds::constants(schema) {
+        Some(listed) => listed.into_iter().all(Value::is_string),
+        None => schema["type"] == "string",
+    }
 }
 
 async fn tags(tape: &Tape, tool: Option<&Signature>) {
@@ -126,7 +128,7 @@ fn literal(text: &str) -> Option<Value> {
 fn admits(schema: &Value, value: &Value) -> bool {
     let named = kinds::named(schema);
     match kinds::constants(schema) {
-        Some(listed) => listed.contains(&value),
+        Some(listed) => listed.iter().any(|own| kinds::spells(own, value)),
         None => named.is_empty() || kinds::allows(&named, kinds::of(value)),
     }
 }

@@ -18,6 +18,7 @@ fn expected(format: &str) -> Expected {
         "version": {"type": ["integer", "string"]},
         "code": {"anyOf": [{"const": 7}, {"type": "integer", "enum": [8]}, {"type": "string"}]},
         "size": {"anyOf": [{"type": "integer", "minimum": 100}, {"enum": ["1"]}]},
+        "speed": {"type": ["string", "number", "array"], "enum": [0.5, 2.0, [{"x": 1.0}], "auto"]},
     });
     let parameters = json!({"type": "object", "properties": properties});
     let tool =
@@ -204,6 +205,11 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("code", "1", json!("1")),
         ("size", "1", json!("1")),
         ("size", "100", json!(100)),
+        ("code", "7.0", json!("7.0")),
+        ("speed", "2", json!(2)),
+        ("speed", "0.50", json!(0.5)),
+        ("speed", r#"[{"x": 1}]"#, json!([{"x": 1}])),
+        ("speed", "auto", json!("auto")),
         ("lines", "2.0", json!(2.0)),
         ("other", "[True]", json!("[True]")),
         ("other", "True", json!(true)),
