@@ -2,10 +2,10 @@
 
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use orihon::internal::MAX_TEXT_BYTES;
-use orihon::{Model, Texts};
+use orihon::{ErrorKind, Model, Texts};
 
 use crate::options::{LoadOptions, MODEL_HELP};
 use crate::terminal::print;
@@ -67,7 +67,10 @@ impl Embed {
     }
 
     fn print_vectors(&self, model: &Model, texts: &[String]) -> Result<()> {
-        print_all(model.embed(&self.request(texts))?)
+        print_all(model.embed(&self.request(texts)).map_err(|error| match error.kind() {
+            ErrorKind::ContextLength => anyhow!("{error}; --truncate cuts it to fit"),
+            _ => error.into(),
+        })?)
     }
 }
 

@@ -52,6 +52,7 @@ fn embed_prints_the_lines_before_one_that_is_too_long_and_names_it() {
     let ended = finish(&mut on_cpu(&["embed", BERT]), lines.as_bytes());
     assert_eq!((ended.code, printed(&ended.stdout).len()), (Some(1), 2));
     assert!(ended.stderr.contains("line 3: the input has"), "{ended:?}");
+    assert!(ended.stderr.contains("--truncate"), "{ended:?}");
     let binary = finish(&mut on_cpu(&["embed", BERT]), b"a\nb\n\xff\nc\n");
     assert_eq!((binary.code, printed(&binary.stdout).len()), (Some(1), 2));
     let cut = finish(&mut on_cpu(&["embed", BERT, "--truncate"]), lines.as_bytes());

@@ -66,7 +66,7 @@ fn bad_options_are_refused() {
         (&["worker", LLAMA, "--layers", "1-2"][..], "A..B"),
         (&["worker", LLAMA, "--port", "0", "--layers", "1..9"], "no layers 1..9"),
         (&["worker", &gemma, "--port", "0", "--layers", "0..1"], "cannot be cut at layer 1"),
-        (&["worker", LLAMA, "--port", port], "cannot listen"),
+        (&["worker", LLAMA, "--port", port], "a port of its own"),
         (&["worker", LLAMA, "--port", "0", "--peer", "127.0.0.1"], "HOST:PORT"),
         (&["worker", LLAMA, "--port", "0", "--memory-limit", "1MiB"], "needs at least"),
         (&["serve", LLAMA, "--port", "0"], "one worker at least"),

@@ -1,5 +1,6 @@
 //! A member of a swarm: its thread for the network, and the peers that it was told of.
 
+use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -65,8 +66,11 @@ impl Node {
     pub fn worker(swarm: &Swarm, address: SocketAddr, orders: Orders) -> Result<Self> {
         // libp2p would share a port that another worker has.
         let free = TcpListener::bind(address).and_then(|listener| listener.local_addr());
-        let address =
-            free.map_err(|error| Error::invalid(format!("cannot listen on {address}: {error}")))?;
+        let address = free.map_err(|error| {
+            let is_taken = error.kind() == io::ErrorKind::AddrInUse;
+            let advice = if is_taken { "; give each worker a port of its own" } else { "" };
+            Error::invalid(format!("cannot listen on {address}: {error}{advice}"))
+        })?;
         Self::start(swarm, None, Some((address, orders)))
     }
 
