@@ -74,7 +74,7 @@ PARTS = {
             "{orihon} bench memory --rows wake --models 6 --host-memory 100GiB --rounds 1",
         ],
         "attention": [script("attention", "dense paged decode latent fp8 accuracy")],
-        "backward": [script("attention", "backward")],
+        "backward": [script("attention", "backward"), "{orihon} bench attention --rows backward"],
         "schemas": [script("structured.py", "--rounds 3")],
         "wgpu": [
             "{python} benches/checkpoint.py {scratch}/f16 --f16",
@@ -83,8 +83,8 @@ PARTS = {
             f"{LLAMA} --quantize fp8 {ON_WGPU}",
             f"env ORIHON_NO_COOPERATIVE_MATRICES=1 {LLAMA} {ON_WGPU}",
         ],
-        # Last, since it tunes for minutes. Its own product fails to launch in bf16 at size 128.
-        "burn": [f"{BURN} --features cuda -- cuda {rows}" for rows in ("f32", "bf16 64")],
+        # In bf16, the product that Burn's tuning chooses can fail to launch.
+        "burn": [f"{BURN} --features cuda -- cuda f32"],
     },
 }
 
@@ -119,18 +119,19 @@ def main() -> None:
 
     places = {"python": sys.executable, "orihon": args.orihon.resolve()}
     places["llama_cpp"] = args.llama_cpp and args.llama_cpp.resolve()
-    ratios: dict[str, float] = {}
     failed = []
     for name, lines in parts.items():
         print(f"\n## {name}")
         began = time.monotonic()
+        ratios: dict[str, float] = {}
         with tempfile.TemporaryDirectory() as scratch:
             for line in lines:
                 if not run([w.format(**places, scratch=scratch) for w in line.split()], ratios):
                     failed.append(name)
         print(f"[{time.monotonic() - began:.0f} s]")
-    if ratios:
-        chart.update(ratios)
+        # At once, so that a run which is cut short keeps them.
+        if ratios:
+            chart.update(ratios)
     sys.exit(f"these failed: {', '.join(dict.fromkeys(failed))}" if failed else None)
 
 
