@@ -69,6 +69,33 @@ fn properties(schema: &Value) -> Option<Vec<(&String, &Value, bool)>> {
     )
 }
 
+/// Whether it has any reference. What looks like one in a listed value is only data.
+fn refer_to_copy(schema: &mut Value) -> bool {
+    fn in_each<'a>(parts: impl Iterator<Item = &'a mut Value>) -> bool {
+        parts.fold(false, |found, part| found | refer_to_copy(part))
+    }
+    let fields = match schema {
+        Value::Object(fields) => fields,
+        Value::Array(parts) => return in_each(parts.iter_mut()),
+        _ => return false,
+    };
+    let mut found = false;
+    for (key, value) in fields {
+        found |= match (&**key, value) {
+            ("$ref", Value::String(target)) if target.starts_with('#') => {
+                target.insert_str(1, PATH_OF_COPY);
+                true
+            }
+            ("const", _) | ("enum", Value::Array(_)) => false,
+            (key, Value::Object(parts)) if schema::NAMED_PARTS.contains(&key) => {
+                in_each(parts.values_mut())
+            }
+            (_, part) => refer_to_copy(part),
+        };
+    }
+    found
+}
+
 impl Writer<'_, '_> {
     fn refuse_if_strict(&self, lost: impl FnOnce() -> Option<String>) -> Result<()> {
         let Some(what) = self.tool.strict.then(lost).flatten() else { return Ok(()) };
@@ -92,20 +119,18 @@ impl Writer<'_, '_> {
     }
 
     fn json(&mut self, part: &Value) -> Result<String> {
-        const REFERENCE: &str = r##""$ref":"#"##;
-        let mut text = if part.is_object() { part.to_string() } else { "{}".into() };
-        if text.contains(REFERENCE) {
-            let name = PATH_OF_COPY.trim_start_matches("/$defs/");
-            let whole = json!({"allOf": [part], "$defs": {name: self.tool.parameters}});
-            text = whole.to_string().replace(REFERENCE, &[REFERENCE, PATH_OF_COPY].concat());
+        let mut schema = if part.is_object() { part.clone() } else { json!({}) };
+        if refer_to_copy(&mut schema) {
+            let (name, mut copy) =
+                (PATH_OF_COPY.trim_start_matches("/$defs/"), self.tool.parameters.clone());
+            refer_to_copy(&mut copy);
+            schema = json!({"allOf": [schema], "$defs": {name: copy}});
         }
-        self.lark.copied_bytes += text.len();
+        self.lark.copied_bytes += schema.to_string().len();
         require!(
             self.lark.copied_bytes <= MAX_COPIED_BYTES,
             "the tools' schemas refer to themselves too often"
         );
-        let schema = serde_json::from_str(&text)
-            .map_err(|error| Error::invalid(format!("a tool's schema: {error}")))?;
         Ok(self.lark.nest(schema::to_grammar(schema, self.tool.strict)))
     }
 

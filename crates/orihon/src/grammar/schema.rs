@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 /// Those that it enforces. By the standard, any other is only a remark.
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
+/// The keywords whose keys are a user's names, and whose values are schemas.
+pub const NAMED_PARTS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 const LOOK_AROUND: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
 
 /// On one line, so that a model cannot lose itself in white space.
@@ -36,10 +38,7 @@ pub fn tidy(schema: &mut Value, strict: bool) {
     });
     for (key, value) in fields {
         match (&**key, value) {
-            (
-                "properties" | "patternProperties" | "$defs" | "definitions",
-                Value::Object(parts),
-            ) => {
+            (key, Value::Object(parts)) if NAMED_PARTS.contains(&key) => {
                 parts.values_mut().for_each(|part| tidy(part, strict));
             }
             ("anyOf" | "oneOf" | "allOf" | "prefixItems", Value::Array(parts)) => {

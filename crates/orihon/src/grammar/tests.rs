@@ -1,5 +1,7 @@
 //! Walks grammars with the fixtures' tokenizer, along given texts and at random.
 
+mod bare;
+
 use serde_json::{Value, json};
 
 use super::*;

@@ -1,4 +1,4 @@
-//! The types and the listed values of a JSON schema.
+//! The types, the range and the listed values of a JSON schema.
 
 use std::collections::BTreeSet;
 
@@ -28,13 +28,26 @@ pub fn allows(kinds: &BTreeSet<&str>, kind: &str) -> bool {
     kinds.contains(kind) || (kind == "integer" && kinds.contains("number"))
 }
 
-/// The types that a schema names, less those that none of its listed values has.
+/// The types that a schema names, less those that none of its listed values has. If it names none,
+/// those of its values.
 pub fn possible(schema: &Value) -> BTreeSet<&str> {
     let mut kinds = named(schema);
-    if let Some(listed) = constants(schema) {
-        kinds.retain(|kind| listed.iter().any(|value| allows(&[*kind].into(), of(value))));
+    match constants(schema) {
+        Some(listed) if kinds.is_empty() => return listed.into_iter().map(of).collect(),
+        Some(listed) => {
+            kinds.retain(|kind| listed.iter().any(|value| allows(&[*kind].into(), of(value))));
+        }
+        None => {}
     }
     kinds
+}
+
+pub fn is_in_range(schema: &Value, number: f64) -> bool {
+    let bound = |key: &str| schema[key].as_f64();
+    bound("minimum").is_none_or(|least| number >= least)
+        && bound("maximum").is_none_or(|most| number <= most)
+        && bound("exclusiveMinimum").is_none_or(|below| number > below)
+        && bound("exclusiveMaximum").is_none_or(|above| number < above)
 }
 
 /// Whether a grammar for the `listed` value allows this one, as it does 2 for 2.0.

@@ -211,13 +211,14 @@ impl Signature {
         let (mut closed, mut options, mut opened) = (vec![part.clone()], Vec::new(), 0);
         while let Some(part) = closed.pop() {
             let kinds = kinds::possible(&part);
+            let is_list = part["type"].is_array() || kinds.len() > 1;
             match self.alternatives(&part) {
                 _ if opened == MAX_OPENED => options.push(part),
                 Some((_, listed)) => {
                     closed.extend_from_slice(listed);
                     replaced(part);
                 }
-                _ if part["type"].is_array() && (1..=MAX_OPENED).contains(&kinds.len()) => {
+                _ if is_list && (1..=MAX_OPENED).contains(&kinds.len()) => {
                     closed.extend(kinds.into_iter().map(|kind| {
                         let mut own = part.clone();
                         own["type"] = kind.into();

@@ -100,36 +100,54 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
             continue;
         }
         let (text, true) = tape.take_until(&END_OF_TAG).await else { return };
-        tell(tape, bare_value(text, options).to_string());
+        tell(tape, bare_value(&text, &options));
     }
     tell(tape, "}");
 }
 
-/// Where it may be a string, it is one if it is listed as such or can be nothing else.
-fn bare_value(text: String, options: Vec<Value>) -> Value {
-    let (strings, others): (Vec<_>, Vec<_>) = options.into_iter().partition(is_bare_string);
-    let (literal, string) = (literal(&text), Value::from(text));
-    let is_listed = strings.iter().filter_map(kinds::constants).flatten().any(|own| *own == string);
-    let fits = |value: &Value| strings.is_empty() || others.iter().any(|own| admits(own, value));
-    literal.filter(|value| !is_listed && fits(value)).unwrap_or(string)
-}
-
-/// JSON, or one of Python's three words.
-fn literal(text: &str) -> Option<Value> {
-    match text.trim() {
-        "True" => Some(true.into()),
-        "False" => Some(false.into()),
-        "None" => Some(Value::Null),
-        json => serde_json::from_str(json).ok(),
+/// As JSON. It is a string if it is listed as one, is no JSON, or fits only the options for strings.
+fn bare_value(text: &str, options: &[Value]) -> String {
+    let is_listed = options.iter().filter_map(kinds::constants).flatten().any(|own| own == text);
+    let (strings, others): (Vec<_>, Vec<_>) = options.iter().partition(|own| is_bare_string(own));
+    let takes_unlisted = strings.iter().any(|own| kinds::constants(own).is_none());
+    match Literal::read(text) {
+        Some(literal)
+            if !is_listed && (!takes_unlisted || others.iter().any(|own| literal.fits(own))) =>
+        {
+            literal.json.into()
+        }
+        _ => quoted(text),
     }
 }
 
-/// By its type or its list of values.
-fn admits(schema: &Value, value: &Value) -> bool {
-    let named = kinds::named(schema);
-    match kinds::constants(schema) {
-        Some(listed) => listed.iter().any(|own| kinds::spells(own, value)),
-        None => named.is_empty() || kinds::allows(&named, kinds::of(value)),
+struct Literal<'a> {
+    /// As it was written, since `value` rounds long numbers.
+    json: &'a str,
+    value: Value,
+}
+
+impl<'a> Literal<'a> {
+    /// JSON, or one of Python's three words.
+    fn read(text: &'a str) -> Option<Self> {
+        let json = match text.trim() {
+            "True" => "true",
+            "False" => "false",
+            "None" => "null",
+            json => json,
+        };
+        Some(Self { json, value: serde_json::from_str(json).ok()? })
+    }
+
+    /// By its list of values, or else by its type and range.
+    fn fits(&self, schema: &Value) -> bool {
+        if let Some(listed) = kinds::constants(schema) {
+            return listed.iter().any(|own| kinds::spells(own, &self.value));
+        }
+        let is_whole = self.json.bytes().all(|byte| byte == b'-' || byte.is_ascii_digit());
+        let kind = if is_whole { "integer" } else { kinds::of(&self.value) };
+        let named = kinds::named(schema);
+        (named.is_empty() || kinds::allows(&named, kind))
+            && self.value.as_f64().is_none_or(|number| kinds::is_in_range(schema, number))
     }
 }
 
@@ -159,8 +177,8 @@ async fn marked(tape: &Tape, quote: &str) {
             if word.is_empty() {
                 return;
             }
-            let value = literal(&word).filter(|_| !is_key);
-            tell(tape, value.unwrap_or_else(|| word.trim().into()).to_string());
+            let literal = Literal::read(&word).filter(|_| !is_key);
+            tell(tape, literal.map_or_else(|| quoted(word.trim()), |own| own.json.into()));
         }
     }
 }

@@ -18,6 +18,8 @@ fn expected(format: &str) -> Expected {
         "version": {"type": ["integer", "string"]},
         "code": {"anyOf": [{"const": 7}, {"type": "integer", "enum": [8]}, {"type": "string"}]},
         "size": {"anyOf": [{"type": "integer", "minimum": 100}, {"enum": ["1"]}]},
+        "level": {"enum": ["1", "None", 0, null]},
+        "limit": {"anyOf": [{"type": "integer"}, {"const": "auto"}]},
         "speed": {"type": ["string", "number", "array"], "enum": [0.5, 2.0, [{"x": 1.0}], "auto"]},
     });
     let parameters = json!({"type": "object", "properties": properties});
@@ -211,6 +213,10 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("speed", r#"[{"x": 1}]"#, json!([{"x": 1}])),
         ("speed", "auto", json!("auto")),
         ("lines", "2.0", json!(2.0)),
+        ("level", "1", json!("1")),
+        ("level", "None", json!("None")),
+        ("level", "0", json!(0)),
+        ("limit", "2.0", json!(2.0)),
         ("other", "[True]", json!("[True]")),
         ("other", "True", json!(true)),
     ] {
@@ -218,6 +224,18 @@ fn a_bare_value_gets_the_type_of_its_schema() {
             "<tool_call>\n<function=read>\n<parameter={key}>\n{text}\n</parameter>\n</function>"
         );
         check("qwen-xml", &answer, json!([["call", "read"], {key: value}]));
+    }
+}
+
+#[test]
+fn a_number_keeps_its_digits_in_every_format() {
+    let digits = "123456789012345678901";
+    for format in ["hermes", "qwen-xml", "gemma"] {
+        let expected = expected(format);
+        let call = [("read", json!({"lines": 7, "version": 7}))];
+        let parts = read(&expected, &expected.markup.calls.write(&call).replace('7', digits));
+        let Part::Arguments(json) = &parts[1] else { panic!("{format}: {parts:?}") };
+        assert_eq!(json.replace(' ', ""), format!(r#"{{"lines":{digits},"version":{digits}}}"#));
     }
 }
 
