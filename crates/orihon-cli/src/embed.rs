@@ -12,7 +12,7 @@ use crate::terminal::print;
 
 /// The most lines that are embedded together.
 const BATCH_LINES: usize = 1024;
-/// Just above the library's limit, which then gives the message.
+/// With room for a byte order mark and a line break.
 const MAX_LINE_BYTES: u64 = MAX_TEXT_BYTES as u64 + 8;
 
 #[derive(Args)]
@@ -88,11 +88,15 @@ fn has_sound_line(buffer: &[u8]) -> bool {
 fn read_lines(input: &mut BufReader<impl Read>, done: usize) -> Result<Vec<String>> {
     let mut lines = Vec::new();
     while lines.is_empty() || (lines.len() < BATCH_LINES && has_sound_line(input.buffer())) {
-        let (mut line, number) = (String::new(), done + lines.len() + 1);
-        let read = input.take(MAX_LINE_BYTES).read_line(&mut line);
-        if read.with_context(|| format!("cannot read line {number} of stdin"))? == 0 {
+        let (mut line, number) = (Vec::new(), done + lines.len() + 1);
+        let unreadable = || format!("cannot read line {number} of stdin");
+        let read = input.take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
+        let bytes = read.with_context(unreadable)? as u64;
+        if bytes == 0 {
             break;
         }
+        ensure!(bytes < MAX_LINE_BYTES, "line {number} has more than {MAX_TEXT_BYTES} bytes");
+        let line = String::from_utf8(line).with_context(unreadable)?;
         let line = line.strip_prefix('\u{feff}').filter(|_| number == 1).unwrap_or(&line);
         lines.push(line.trim_end_matches(['\n', '\r']).into());
     }

@@ -57,6 +57,11 @@ fn embed_prints_the_lines_before_one_that_is_too_long_and_names_it() {
     assert_eq!((binary.code, printed(&binary.stdout).len()), (Some(1), 2));
     let cut = finish(&mut on_cpu(&["embed", BERT, "--truncate"]), lines.as_bytes());
     assert_eq!((cut.code, printed(&cut.stdout).len()), (Some(0), 4));
+    // It ends inside a character, just where the reading stops.
+    let lines = format!("a\nb{}", "猫".repeat(350_000)).into_bytes();
+    let huge = finish(&mut on_cpu(&["embed", BERT, "--truncate"]), &lines[..(1 << 20) + 10]);
+    assert_eq!((huge.code, printed(&huge.stdout).len()), (Some(1), 1));
+    assert!(huge.stderr.contains("line 2 has more than 1048576 bytes"), "{huge:?}");
 }
 
 #[test]
@@ -121,7 +126,7 @@ fn bad_requests_name_their_cause() {
         ("embeddings", &embedding, json!({"input": [403]}), "a token id"),
         ("embeddings", &embedding, json!({"input": ["a", 1]}), "input[1] is not valid"),
         ("embeddings", &embedding, json!({"input": vec!["a"; 2049]}), "from 1 to 2048"),
-        ("embeddings", &embedding, json!({"input": "a ".repeat(600)}), "truncation was not asked"),
+        ("embeddings", &embedding, json!({"input": "a ".repeat(600)}), "truncate_prompt_tokens"),
         ("embeddings", &embedding, json!({"dimensions": 65}), "dimensions"),
         ("embeddings", &embedding, json!({"encoding_format": "hex"}), "float or base64"),
         ("embeddings", &embedding, json!({"truncate_prompt_tokens": 0}), "must be positive"),
@@ -129,6 +134,7 @@ fn bad_requests_name_their_cause() {
         ("rerank", &ranking, json!({"model": "e"}), "is an embedding model"),
         ("rerank", &ranking, json!({"documents": []}), "from 1 to 2048"),
         ("rerank", &ranking, json!({"query": "a ".repeat(900)}), "the query has 900 tokens"),
+        ("rerank", &ranking, json!({"documents": ["a ".repeat(900)]}), "truncate_prompt_tokens"),
         ("rerank", &ranking, json!({"query": null}), "query is required"),
     ] {
         server.post(&format!("/v1/{path}"), &merged(usual.clone(), fields)).error(400, cause);

@@ -17,6 +17,7 @@ use crate::server::{Failure, Result, aside, fresh_id};
 
 /// As many as OpenAI takes.
 const MAX_TEXTS: usize = 2048;
+const TRUNCATE: &str = "truncate_prompt_tokens";
 
 #[derive(Serialize)]
 struct Embeddings {
@@ -84,8 +85,8 @@ pub async fn embeddings(body: Addressed) -> Result<Response> {
             ("endianness", &["\"little\"", "\"native\""]),
         ])?;
         let (texts, places) = (with_settings(texts, fields)?, body.served.admit(count)?);
-        let results =
-            body.served.model.embed(&texts).map_err(|error| blame(error, "input", None))?;
+        let results = body.served.model.embed(&texts);
+        let results = results.map_err(|error| advise(blame(error, "input", None)))?;
         Ok((results, in_base64, places))
     })
     .await?;
@@ -118,7 +119,8 @@ pub async fn rerank(body: Addressed) -> Result<Response> {
         fields.refuse(&[("use_activation", &["true"]), ("activation", &["true"])])?;
         let texts = with_settings(Texts::new(&documents), fields)?;
         let places = body.served.admit(documents.len() as u32)?;
-        let results = body.served.model.rerank(&query, &texts)?;
+        let results =
+            body.served.model.rerank(&query, &texts).map_err(|error| advise(error.into()))?;
         Ok((results, returned.then_some(documents), top, places))
     })
     .await?;
@@ -149,7 +151,6 @@ fn document_text(document: &Field) -> Result<String> {
 
 /// Takes the fields that both routes have, which are the last.
 fn with_settings(texts: Texts, mut fields: Fields) -> Result<Texts> {
-    const TRUNCATE: &str = "truncate_prompt_tokens";
     let texts = match fields.optional::<isize>(TRUNCATE)? {
         None => texts,
         Some(-1) => texts.truncate(usize::MAX),
@@ -166,6 +167,13 @@ fn with_settings(texts: Texts, mut fields: Fields) -> Result<Texts> {
     fields.skip(&["user"]);
     fields.finish();
     Ok(texts)
+}
+
+fn advise(mut failure: Failure) -> Failure {
+    if failure.overflow.is_some() {
+        failure.message += &format!("; \"{TRUNCATE}\": -1 cuts it to fit");
+    }
+    failure
 }
 
 async fn gather<T>(mut results: Results<T>) -> Result<(Vec<T>, Usage)> {
