@@ -1,3 +1,4 @@
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Mutex;
@@ -207,6 +208,15 @@ fn conforms(backend: &Wgpu, wanted: impl Fn(&str) -> bool) {
 
 /// A software driver takes seconds to compile each case, so it gets only the `chief` kinds.
 fn conforms_in(backend: &Wgpu, chief: &[&str], further: &[&str]) {
+    let names = RefCell::new(Vec::new());
+    let note = |name: &str| {
+        names.borrow_mut().push(name.to_string());
+        false
+    };
+    check_backend(backend, &note, &mut drop);
+    for kind in chief.iter().chain(further) {
+        assert!(names.borrow().iter().any(|name| name.contains(kind)), "no case has {kind:?}");
+    }
     let further = if Adapter::numbered(0).unwrap().is_software() { &[] } else { further };
     conforms(backend, |name| chief.iter().chain(further).any(|kind| name.contains(kind)));
 }
