@@ -45,6 +45,10 @@ impl Error {
         Self { overflow: Some([tokens, most]), ..Self::new(ErrorKind::ContextLength, message) }
     }
 
+    pub(crate) fn reworded(self, message: impl FnOnce(&Self) -> String) -> Self {
+        Self { message: message(&self), ..self }
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }

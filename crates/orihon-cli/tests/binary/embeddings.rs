@@ -134,7 +134,12 @@ fn bad_requests_name_their_cause() {
         ("rerank", &ranking, json!({"model": "e"}), "is an embedding model"),
         ("rerank", &ranking, json!({"documents": []}), "from 1 to 2048"),
         ("rerank", &ranking, json!({"query": "a ".repeat(900)}), "the query has 900 tokens"),
-        ("rerank", &ranking, json!({"documents": ["a ".repeat(900)]}), "truncate_prompt_tokens"),
+        (
+            "rerank",
+            &ranking,
+            json!({"documents": ["a", "a ".repeat(900)]}),
+            "truncate_prompt_tokens",
+        ),
         ("rerank", &ranking, json!({"query": null}), "query is required"),
     ] {
         server.post(&format!("/v1/{path}"), &merged(usual.clone(), fields)).error(400, cause);

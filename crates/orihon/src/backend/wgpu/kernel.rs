@@ -7,9 +7,9 @@ use wgpu::{BindGroup, BufferBinding, BufferBindingType, BufferUsages, ComputePas
 
 use super::call::{Call, Grid};
 use super::shader::{Shader, Text};
+use crate::Result;
 use crate::device::wgpu::{Gpu, NO_MATRICES};
 use crate::lock::lock;
-use crate::{Error, Result};
 
 /// Every device takes a binding that starts at a multiple of this.
 pub const BINDING_ALIGNMENT: usize = 256;
@@ -56,7 +56,7 @@ impl Kernels {
         }
         let kernel =
             self.gpu.guard(|| Ok(self.compile(shader))).map_err(|error| match shader.name {
-                "matrices" => Error::new(error.kind(), format!("{error}; try {NO_MATRICES}=1")),
+                "matrices" => error.reworded(|error| format!("{error}; try {NO_MATRICES}=1")),
                 _ => error,
             })?;
         Ok(slot.insert(Arc::new(kernel)).clone())

@@ -84,7 +84,7 @@ impl Model {
         let job = |(index, item)| {
             self.pooled_job(query, item, texts, context).map_err(|error| match texts.items.len() {
                 1 => error,
-                _ => Error::new(error.kind(), format!("{error} (at index {index})")),
+                _ => error.reworded(|error| format!("{error} (at index {index})")),
             })
         };
         let jobs = texts.items.iter().enumerate().map(job).collect::<Result<Vec<_>>>()?;
