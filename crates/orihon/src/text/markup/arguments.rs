@@ -105,37 +105,42 @@ async fn tags(tape: &Tape, tool: Option<&Signature>) {
     tell(tape, "}");
 }
 
-/// As JSON. It is a string if it is listed as one, is no JSON, or fits only the options for strings.
+/// As JSON. Where it may be a string, it is one if it is listed as such or suits no other option.
 fn bare_value(text: &str, options: &[Value]) -> String {
     let is_listed = options.iter().filter_map(kinds::constants).flatten().any(|own| own == text);
     let (strings, others): (Vec<_>, Vec<_>) = options.iter().partition(|own| is_bare_string(own));
+    // If the strings are all listed, this one is wrong, so a near miss of another type is better.
     let takes_unlisted = strings.iter().any(|own| kinds::constants(own).is_none());
-    match Literal::read(text) {
-        Some(literal)
-            if !is_listed && (!takes_unlisted || others.iter().any(|own| literal.fits(own))) =>
-        {
-            literal.json.into()
-        }
-        _ => quoted(text),
-    }
+    let suits = if takes_unlisted { Literal::fits } else { Literal::resembles };
+    let is_meant = |literal: &Literal| {
+        !is_listed && (strings.is_empty() || others.iter().any(|own| suits(literal, own)))
+    };
+    Literal::read(text).filter(is_meant).map_or_else(|| quoted(text), |own| own.json)
 }
 
-struct Literal<'a> {
+struct Literal {
     /// As it was written, since `value` rounds long numbers.
-    json: &'a str,
+    json: String,
     value: Value,
 }
 
-impl<'a> Literal<'a> {
+impl Literal {
     /// JSON, or one of Python's three words.
-    fn read(text: &'a str) -> Option<Self> {
+    fn read(text: &str) -> Option<Self> {
         let json = match text.trim() {
             "True" => "true",
             "False" => "false",
             "None" => "null",
             json => json,
         };
-        Some(Self { json, value: serde_json::from_str(json).ok()? })
+        Some(Self { json: json.into(), value: serde_json::from_str(json).ok()? })
+    }
+
+    /// By its type alone, with all numbers alike.
+    fn resembles(&self, schema: &Value) -> bool {
+        let kind = if self.value.is_number() { "integer" } else { kinds::of(&self.value) };
+        let possible = kinds::possible(schema);
+        possible.is_empty() || kinds::allows(&possible, kind)
     }
 
     /// By its list of values, or else by its type and range.
@@ -178,7 +183,7 @@ async fn marked(tape: &Tape, quote: &str) {
                 return;
             }
             let literal = Literal::read(&word).filter(|_| !is_key);
-            tell(tape, literal.map_or_else(|| quoted(word.trim()), |own| own.json.into()));
+            tell(tape, literal.map_or_else(|| quoted(word.trim()), |own| own.json));
         }
     }
 }

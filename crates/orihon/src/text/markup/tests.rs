@@ -19,6 +19,7 @@ fn expected(format: &str) -> Expected {
         "code": {"anyOf": [{"const": 7}, {"type": "integer", "enum": [8]}, {"type": "string"}]},
         "size": {"anyOf": [{"type": "integer", "minimum": 100}, {"enum": ["1"]}]},
         "level": {"enum": ["1", "None", 0, null]},
+        "edition": {"anyOf": [{"enum": ["2.0", "3.0"]}, {"type": "null"}]},
         "limit": {"anyOf": [{"type": "integer"}, {"const": "auto"}]},
         "speed": {"type": ["string", "number", "array"], "enum": [0.5, 2.0, [{"x": 1.0}], "auto"]},
     });
@@ -217,6 +218,9 @@ fn a_bare_value_gets_the_type_of_its_schema() {
         ("level", "None", json!("None")),
         ("level", "0", json!(0)),
         ("limit", "2.0", json!(2.0)),
+        ("edition", "3.10", json!("3.10")),
+        ("edition", "True", json!("True")),
+        ("edition", "None", json!(null)),
         ("other", "[True]", json!("[True]")),
         ("other", "True", json!(true)),
     ] {
