@@ -104,11 +104,11 @@ pub fn streamed(generation: Generation, mut narrator: impl Narrator) -> Response
 }
 
 /// A stream, or else what `whole` makes of a narrator that went through it all unheard.
-pub async fn deliver<N: Narrator>(
+pub async fn deliver<N: Narrator, W: Serialize>(
     mut generation: Generation,
     mut narrator: N,
     streams: bool,
-    whole: fn(&N) -> Value,
+    whole: fn(&N) -> W,
 ) -> Result<Response> {
     if streams {
         return Ok(streamed(generation, narrator));

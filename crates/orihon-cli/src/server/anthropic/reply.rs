@@ -1,6 +1,8 @@
 //! A message, block by block.
 
 use orihon::FinishReason;
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::error;
@@ -25,15 +27,32 @@ enum Block {
     ToolUse { id: String, name: String },
 }
 
+#[derive(Serialize)]
+pub struct Message {
+    #[serde(flatten)]
+    fields: Value,
+    content: Vec<Content>,
+}
+
+/// No `Value`, which would round an input's long integers.
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Content {
+    Text { text: String },
+    Thinking { thinking: String, signature: &'static str },
+    ToolUse { id: String, name: String, input: Box<RawValue> },
+}
+
 impl Block {
-    fn with(&self, text: &str) -> Value {
+    fn with(&self, text: &str) -> Content {
         match self {
-            Self::Text => json!({"type": "text", "text": text}),
-            Self::Thinking => json!({"type": "thinking", "thinking": text, "signature": ""}),
+            Self::Text => Content::Text { text: text.into() },
+            Self::Thinking => Content::Thinking { thinking: text.into(), signature: "" },
             Self::ToolUse { id, name } => {
                 // A call that was cut short has no object to give.
-                let input = serde_json::from_str(text).unwrap_or_else(|_| json!({}));
-                json!({"type": "tool_use", "id": id, "name": name, "input": input})
+                let input = serde_json::from_str(text).or_else(|_| serde_json::from_str("{}"));
+                let input = input.expect("an empty object is JSON");
+                Content::ToolUse { id: id.clone(), name: name.clone(), input }
             }
         }
     }
@@ -60,18 +79,19 @@ impl Reply {
         }
     }
 
-    pub fn message(&self) -> Value {
+    pub fn message(&self) -> Message {
         let (stop_reason, stop_sequence) = self.stop();
-        json!({
+        let fields = json!({
             "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": Value::from_iter(self.blocks.iter().map(|(block, text)| block.with(text))),
             "stop_reason": stop_reason,
             "stop_sequence": stop_sequence,
             "usage": self.usage(),
-        })
+        });
+        let content = self.blocks.iter().map(|(block, text)| block.with(text)).collect();
+        Message { fields, content }
     }
 
     fn stop(&self) -> (Option<&str>, Option<&str>) {
@@ -155,5 +175,25 @@ impl Narrator for Reply {
         let delta = json!({"stop_reason": stop_reason, "stop_sequence": stop_sequence});
         events.push_typed("message_delta", || json!({"delta": delta, "usage": self.usage()}));
         events.push_typed("message_stop", || json!({}));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_input_keeps_its_digits_and_a_cut_one_is_empty() {
+        let block = Block::ToolUse { id: "1".into(), name: "f".into() };
+        let long = r#"{"a": 123456789012345678901}"#;
+        for (arguments, input) in [(long, long), (&long[..9], "{}")] {
+            let message = Message { fields: json!({}), content: vec![block.with(arguments)] };
+            assert_eq!(
+                serde_json::to_string(&message).unwrap(),
+                format!(
+                    r#"{{"content":[{{"type":"tool_use","id":"1","name":"f","input":{input}}}]}}"#
+                )
+            );
+        }
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 /// Each with the values that it allows, in JSON.
-fn alternatives() -> [(Value, &'static [&'static str]); 13] {
+fn alternatives() -> [(Value, &'static [&'static str]); 14] {
     [
         (json!({"type": "string"}), &[r#""a""#, r#""1""#, r#""3.10""#, r#""None""#, r#""-7""#]),
         (json!({"type": "string", "pattern": "^[0-9]{5}$"}), &[r#""12345""#]),
@@ -14,6 +14,7 @@ fn alternatives() -> [(Value, &'static [&'static str]); 13] {
         (json!({"type": "integer"}), &["1", "-0", "123456789012345678901"]),
         (json!({"type": "integer", "minimum": 2, "maximum": 9}), &["2", "9"]),
         (json!({"type": "number", "exclusiveMinimum": 1, "exclusiveMaximum": 12345}), &["3.10"]),
+        (json!({"type": "number", "exclusiveMaximum": 1}), &["0.9999999999999999"]),
         (json!({"type": ["boolean", "null"]}), &["true", "null"]),
         (json!({"type": "array"}), &["[]", r#"["a"]"#]),
         (json!({"const": {"$ref": "#/x"}}), &[r##"{"$ref": "#/x"}"##]),
