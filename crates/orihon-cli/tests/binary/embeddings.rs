@@ -126,6 +126,7 @@ fn bad_requests_name_their_cause() {
         ("embeddings", &embedding, json!({"input": [403]}), "a token id"),
         ("embeddings", &embedding, json!({"input": ["a", 1]}), "input[1] is not valid"),
         ("embeddings", &embedding, json!({"input": vec!["a"; 2049]}), "from 1 to 2048"),
+        ("embeddings", &embedding, json!({"input": "a ".repeat(600)}), "truncation was not asked"),
         ("embeddings", &embedding, json!({"input": "a ".repeat(600)}), "truncate_prompt_tokens"),
         ("embeddings", &embedding, json!({"dimensions": 65}), "dimensions"),
         ("embeddings", &embedding, json!({"encoding_format": "hex"}), "float or base64"),

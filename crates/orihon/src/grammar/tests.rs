@@ -362,13 +362,17 @@ fn what_zod_and_pydantic_write_is_taken() {
     );
 }
 
-fn strict_call(format: &str, schema: &Value, arguments: Value) -> Result<bool> {
+fn strict_rig(format: &str, schema: &Value) -> (Rig, &'static Syntax) {
     let syntax = format.parse::<crate::ToolFormat>().unwrap().0;
     let tools = [
         Tool::new("f").parameters(schema.to_string()).strict(true),
         Tool::new("g").parameters(r#"{"type": 1}"#),
     ];
-    let rig = Rig { choice: ToolChoice::Required, ..Rig::chat(syntax, true, &tools) };
+    (Rig { choice: ToolChoice::Required, ..Rig::chat(syntax, true, &tools) }, syntax)
+}
+
+fn strict_call(format: &str, schema: &Value, arguments: Value) -> Result<bool> {
+    let (rig, syntax) = strict_rig(format, schema);
     Ok(rig.takes(rig.start(None)?, &syntax.write(&[("f", arguments)])))
 }
 

@@ -76,8 +76,10 @@ impl ModelBuilder {
         };
         let is_misspelt = source.len() < 8 && source.to_lowercase().contains("gram");
         let hint = if is_misspelt { "; did you mean `ngram`?" } else { "" };
-        let cause = |error| format!("{source} cannot draft for {}: {error}{hint}", self.name);
-        let blame = |error: Error| Error::new(error.kind(), cause(error));
+        let blame = |error: Error| {
+            error
+                .reworded(|error| format!("{source} cannot draft for {}: {error}{hint}", self.name))
+        };
         let draft = prepare().map_err(blame)?;
         let placed = engine.place(program, options, Some(&*draft))?;
         let stage = Box::new(Paired::new(placed.stage, draft, options).map_err(blame)?);

@@ -25,20 +25,8 @@ fn alternatives() -> [(Value, &'static [&'static str]); 14] {
     ]
 }
 
-fn rig(format: &str, options: [&Value; 2]) -> Rig {
-    let schema = json!({
-        "properties": {"a": {"anyOf": options}},
-        "required": ["a"],
-        "$defs": {"flag": {"type": "boolean"}},
-    });
-    let syntax = format.parse::<crate::ToolFormat>().unwrap().0;
-    let tools = [Tool::new("f").parameters(schema.to_string()).strict(true)];
-    Rig { choice: ToolChoice::Required, ..Rig::chat(syntax, true, &tools) }
-}
-
 /// Without passing through a `Value`, which would round it.
-fn call(rig: &Rig, text: &str) -> String {
-    let syntax = rig.expected.as_ref().unwrap().markup.calls;
+fn call(syntax: &Syntax, text: &str) -> String {
     syntax.write(&[("f", json!({"a": 777}))]).replace("777", text)
 }
 
@@ -47,11 +35,17 @@ fn any_two_alternatives_take_their_values_and_read_them_as_one_that_fits() {
     let all = alternatives();
     for (at, (first, own)) in all.iter().enumerate() {
         for (second, further) in &all[at..] {
-            let [tags, judge] = ["qwen-xml", "hermes"].map(|format| rig(format, [first, second]));
+            let schema = json!({
+                "properties": {"a": {"anyOf": [first, second]}},
+                "required": ["a"],
+                "$defs": {"flag": {"type": "boolean"}},
+            });
+            let (tags, xml) = strict_rig("qwen-xml", &schema);
+            let (judge, hermes) = strict_rig("hermes", &schema);
             let [in_tags, in_json] = [&tags, &judge].map(|rig| rig.start(None).unwrap());
             for json in own.iter().chain(*further) {
                 let text = serde_json::from_str(json).unwrap_or_else(|_| json.to_string());
-                let answer = call(&tags, &text);
+                let answer = call(xml, &text);
                 assert!(tags.takes(in_tags.clone(), &answer), "{text} in {first}, {second}");
                 let mut reader = Reader::new(tags.expected.as_ref().unwrap()).unwrap();
                 let arguments =
@@ -61,7 +55,7 @@ fn any_two_alternatives_take_their_values_and_read_them_as_one_that_fits() {
                     }));
                 let read = &arguments[r#"{"a": "#.len()..arguments.len() - 1];
                 assert!(
-                    judge.takes(in_json.clone(), &call(&judge, read)),
+                    judge.takes(in_json.clone(), &call(hermes, read)),
                     "{text} became {read} in {first}, {second}"
                 );
             }
