@@ -2,7 +2,7 @@
 
 use orihon::FinishReason;
 use serde::Serialize;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::error;
@@ -49,9 +49,10 @@ impl Block {
             Self::Text => Content::Text { text: text.into() },
             Self::Thinking => Content::Thinking { thinking: text.into(), signature: "" },
             Self::ToolUse { id, name } => {
-                // A call that was cut short has no object to give.
-                let input = serde_json::from_str(text).or_else(|_| serde_json::from_str("{}"));
-                let input = input.expect("an empty object is JSON");
+                // An empty object would pass a broken call off as one without arguments.
+                let fallback = || if text.is_empty() { json!({}) } else { json!({"raw": text}) };
+                let input = serde_json::from_str(text).or_else(|_| to_raw_value(&fallback()));
+                let input = input.expect("a `Value` is JSON");
                 Content::ToolUse { id: id.clone(), name: name.clone(), input }
             }
         }
@@ -183,10 +184,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_input_keeps_its_digits_and_a_cut_one_is_empty() {
+    fn an_input_keeps_its_digits_and_a_broken_one_its_text() {
         let block = Block::ToolUse { id: "1".into(), name: "f".into() };
         let long = r#"{"a": 123456789012345678901}"#;
-        for (arguments, input) in [(long, long), (&long[..9], "{}")] {
+        for (arguments, input) in [
+            (long, long),
+            ("", "{}"),
+            (&long[..9], r#"{"raw":"{\"a\": 123"}"#),
+            (r#"{"a": True}"#, r#"{"raw":"{\"a\": True}"}"#),
+        ] {
             let message = Message { fields: json!({}), content: vec![block.with(arguments)] };
             assert_eq!(
                 serde_json::to_string(&message).unwrap(),
