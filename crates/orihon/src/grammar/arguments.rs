@@ -38,7 +38,7 @@ pub fn write(lark: &mut Lark, tool: &Signature, style: Arguments) -> Result<Stri
         Writer { lark, tool: &tool, references: HashMap::new(), anything: None, property: None };
     match style {
         Arguments::Json => {
-            Ok(writer.lark.nest(schema::to_grammar(tool.parameters.clone(), tool.strict)))
+            Ok(writer.lark.nest(schema::to_grammar(tool.parameters.clone(), tool.strict)?))
         }
         Arguments::Tags => writer.tags(),
         Arguments::Marked(quote) => writer.marked(&tool.parameters, quote),
@@ -131,7 +131,7 @@ impl Writer<'_, '_> {
             self.lark.copied_bytes <= MAX_COPIED_BYTES,
             "the tools' schemas refer to themselves too often"
         );
-        Ok(self.lark.nest(schema::to_grammar(schema, self.tool.strict)))
+        Ok(self.lark.nest(schema::to_grammar(schema, self.tool.strict)?))
     }
 
     /// A string without quotes, and the `end` after it.

@@ -80,7 +80,7 @@ impl Constraint {
         );
         Ok(match &self.0 {
             Form::Schema { json, strict } => {
-                schema::to_grammar(read_schema("the schema", json)?, *strict)
+                schema::to_grammar(read_schema("the schema", json)?, *strict)?
             }
             Form::Regex(pattern) => GrammarWithLexer::from_regex(pattern),
             Form::Choice(texts) => {

@@ -10,6 +10,7 @@ mod follower;
 mod gbnf;
 mod lark;
 mod lexicon;
+mod numbers;
 mod schema;
 #[cfg(test)]
 mod tests;

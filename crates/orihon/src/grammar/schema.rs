@@ -1,7 +1,10 @@
 //! Prepares a JSON schema for llguidance.
 
 use llguidance::api::GrammarWithLexer;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
+
+use super::numbers;
+use crate::Result;
 
 /// Those that it enforces. By the standard, any other is only a remark.
 const FORMATS: [&str; 10] =
@@ -11,8 +14,9 @@ pub const NAMED_PARTS: [&str; 4] = ["properties", "patternProperties", "$defs", 
 const LOOK_AROUND: [&str; 4] = ["(?=", "(?!", "(?<=", "(?<!"];
 
 /// On one line, so that a model cannot lose itself in white space.
-pub fn to_grammar(mut schema: Value, strict: bool) -> GrammarWithLexer {
+pub fn to_grammar(mut schema: Value, strict: bool) -> Result<GrammarWithLexer> {
     tidy(&mut schema, strict);
+    fit_numbers(&mut schema, strict)?;
     schema["x-guidance"] = json!({
         "whitespace_flexible": false,
         "item_separator": ", ?",
@@ -20,7 +24,7 @@ pub fn to_grammar(mut schema: Value, strict: bool) -> GrammarWithLexer {
         "coerce_one_of": !strict,
         "lenient": !strict,
     });
-    GrammarWithLexer::from_json_schema(schema)
+    Ok(GrammarWithLexer::from_json_schema(schema))
 }
 
 /// Drops what zod and pydantic write, and llguidance would refuse for no good reason.
@@ -36,18 +40,31 @@ pub fn tidy(schema: &mut Value, strict: bool) {
             .is_some_and(|pattern| LOOK_AROUND.iter().any(|mark| pattern.contains(mark))),
         _ => true,
     });
+    parts(fields).into_iter().for_each(|part| tidy(part, strict));
+}
+
+fn fit_numbers(schema: &mut Value, strict: bool) -> Result<()> {
+    let Value::Object(fields) = schema else { return Ok(()) };
+    numbers::fit(fields, strict)?;
+    parts(fields).into_iter().try_for_each(|part| fit_numbers(part, strict))
+}
+
+/// The schemas that lie directly within one.
+fn parts(fields: &mut Map<String, Value>) -> Vec<&mut Value> {
+    let mut found = Vec::new();
     for (key, value) in fields {
-        match (&**key, value) {
-            (key, Value::Object(parts)) if NAMED_PARTS.contains(&key) => {
-                parts.values_mut().for_each(|part| tidy(part, strict));
+        match &**key {
+            key if NAMED_PARTS.contains(&key) => {
+                found.extend(value.as_object_mut().into_iter().flat_map(Map::values_mut));
             }
-            ("anyOf" | "oneOf" | "allOf" | "prefixItems", Value::Array(parts)) => {
-                parts.iter_mut().for_each(|part| tidy(part, strict));
+            "anyOf" | "oneOf" | "allOf" | "prefixItems" => {
+                found.extend(value.as_array_mut().into_iter().flatten());
             }
-            ("items" | "additionalProperties", part) => tidy(part, strict),
+            "items" | "additionalProperties" => found.push(value),
             _ => {}
         }
     }
+    found
 }
 
 /// A pattern without its anchors, and whether it had one at each end.

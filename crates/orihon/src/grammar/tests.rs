@@ -1,6 +1,7 @@
 //! Walks grammars with the fixtures' tokenizer, along given texts and at random.
 
 mod bare;
+mod large_numbers;
 
 use serde_json::{Value, json};
 
